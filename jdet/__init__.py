@@ -1,0 +1,59 @@
+"""Train, prune and run YOLOv5 object detectors in JAX.
+
+Names load on first use, so that importing jdet, and `jdet --help`, do not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jdet import nn as nn
+    from jdet.api.evaluation import evaluate as evaluate
+    from jdet.api.inspection import info as info
+    from jdet.api.prediction import predict as predict
+    from jdet.api.pruning import prune as prune
+    from jdet.api.training import train as train
+    from jdet.errors import JdetError as JdetError
+    from jdet.inference import Detector as Detector
+    from jdet.io import load as load
+    from jdet.io import save as save
+    from jdet.runtime import configure as configure
+    from jdet.training import add_l1_penalty as add_l1_penalty
+
+_HOMES = {
+    "Detector": "inference",
+    "JdetError": "errors",
+    "add_l1_penalty": "training",
+    "configure": "runtime",
+    "evaluate": "api.evaluation",
+    "info": "api.inspection",
+    "load": "io",
+    "predict": "api.prediction",
+    "prune": "api.pruning",
+    "save": "io",
+    "train": "api.training",
+}
+_PACKAGES = (
+    "data",
+    "inference",
+    "loss",
+    "metrics",
+    "models",
+    "nn",
+    "pruning",
+    "tracing",
+    "training",
+)
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"jdet.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jdet.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'jdet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_PACKAGES]

@@ -1,0 +1,5 @@
+"""`python -m jdet` is the `jdet` command."""
+
+from jdet.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The workflows behind the commands. `jdet` itself exports them."""

@@ -1,0 +1,56 @@
+"""`jdet.info`."""
+
+import dataclasses
+from pathlib import Path
+
+from jdet.errors import require
+from jdet.io import ModelSource, load
+from jdet.models import PRESETS, YOLOv5, preset
+from jdet.models.variables import count_parameters, example_images, variable_shapes
+from jdet.options import require_image_size
+from jdet.tracing import count_flops, trace
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelInfo:
+    """A model's size and cost.
+
+    Attributes:
+        gflops: Of the convolutions, for one square image of `image_size`; a multiply-add is two.
+        megabytes: Millions of bytes that the parameters take as float16.
+    """
+
+    parameters: int
+    gflops: float
+    megabytes: float
+    image_size: int
+    classes: int
+    version: str
+    activation: str
+
+
+def info(model: ModelSource, *, classes: int | None = None, image_size: int = 640) -> ModelInfo:
+    """Measure a checkpoint, a `.pt`, or a preset with `classes` classes (default 80)."""
+    require_image_size(image_size)
+    if isinstance(model, str) and (model in PRESETS or not Path(model).exists()):
+        require(model in PRESETS, f"{model} is neither a path nor a preset ({', '.join(PRESETS)})")
+        config = preset(model, 80 if classes is None else classes)
+        variables = variable_shapes(config)
+    else:
+        detector = load(model)
+        config, variables = detector.config, detector.variables
+        require(
+            classes in (None, config.classes),
+            f"the model has {config.classes} classes; --classes is for presets",
+        )
+    parameters = count_parameters(variables)
+    gflops = count_flops(trace(YOLOv5(config), variables, example_images(image_size))) / 1e9
+    return ModelInfo(
+        parameters,
+        gflops,
+        2 * parameters / 1e6,
+        image_size,
+        config.classes,
+        config.version,
+        config.activation,
+    )

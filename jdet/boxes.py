@@ -1,0 +1,68 @@
+"""Box formats and overlaps, for NumPy and JAX arrays alike. A box is the last axis.
+
+`xyxy` is left, top, right, bottom; `xywh` is the centre and the size.
+"""
+
+import math
+from typing import TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Boxes = TypeVar("Boxes", np.ndarray, Array)
+
+_EPSILON = 1e-7
+
+
+def xywh_to_xyxy(xywh: Boxes) -> Boxes:
+    """Centre and size to corners."""
+    chex.assert_shape(xywh, (..., 4))
+    centre, half = xywh[..., :2], xywh[..., 2:] / 2
+    return xywh.__array_namespace__().concat([centre - half, centre + half], axis=-1)
+
+
+def xyxy_to_xywh(xyxy: Boxes) -> Boxes:
+    """Corners to centre and size."""
+    chex.assert_shape(xyxy, (..., 4))
+    low, high = xyxy[..., :2], xyxy[..., 2:]
+    return xyxy.__array_namespace__().concat([(low + high) / 2, high - low], axis=-1)
+
+
+def area(xyxy: Boxes) -> Boxes:
+    """Width times height."""
+    return (xyxy[..., 2] - xyxy[..., 0]) * (xyxy[..., 3] - xyxy[..., 1])
+
+
+def iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Boxes:
+    """Intersection over union of boxes that broadcast together; 0 for two empty boxes."""
+    xp = a_xyxy.__array_namespace__()
+
+    def overlap(axis: int) -> Boxes:
+        low = xp.maximum(a_xyxy[..., axis], b_xyxy[..., axis])
+        return xp.maximum(xp.minimum(a_xyxy[..., axis + 2], b_xyxy[..., axis + 2]) - low, 0)
+
+    shared = overlap(0) * overlap(1)
+    return shared / xp.maximum(area(a_xyxy) + area(b_xyxy) - shared, _EPSILON)
+
+
+def pairwise_iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Boxes:
+    """The (n, m) overlaps of n boxes with m boxes."""
+    chex.assert_shape([a_xyxy, b_xyxy], (None, 4))
+    return iou(a_xyxy[:, None], b_xyxy[None])
+
+
+def complete_iou(a_xywh: Array, b_xywh: Array) -> Array:
+    """CIoU (Zheng et al., 2020): IoU less penalties for distance and for unlike aspect ratios."""
+    a, b = xywh_to_xyxy(a_xywh), xywh_to_xyxy(b_xywh)
+    overlap = iou(a, b)
+    enclosing = jnp.maximum(a[..., 2:], b[..., 2:]) - jnp.minimum(a[..., :2], b[..., :2])
+    distance = jnp.square(a_xywh[..., :2] - b_xywh[..., :2]).sum(-1)
+    a_angle, b_angle = (
+        jnp.arctan(box[..., 2] / (box[..., 3] + _EPSILON)) for box in (a_xywh, b_xywh)
+    )
+    aspect = 4 / math.pi**2 * jnp.square(a_angle - b_angle)
+    weight = jax.lax.stop_gradient(aspect / (aspect + (1 - overlap) + _EPSILON))
+    return overlap - distance / (jnp.square(enclosing).sum(-1) + _EPSILON) - weight * aspect

@@ -1,0 +1,44 @@
+"""`jdet train`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jdet
+from jdet.cli.program import keywords
+from jdet.console import printable
+from jdet.options import TrainOptions
+
+if TYPE_CHECKING:
+    from jdet.training import Run
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Subject:
+    data: Path
+    """A data.yaml or a dataset folder."""
+    out: Path
+    """Gets best, last and results.csv. A run that is there resumes if its settings are the same."""
+    model: str | None = None
+    """yolov5n, s, m, l, x or yolov5s-v5.0. Default: that of the weights, or yolov5s."""
+    weights: Path | None = None
+    """A checkpoint folder or a YOLOv5 .pt to start from."""
+    activation: str | None = None
+    """silu, mish, hardswish, leaky_relu or rrelu. Default: that of the weights, or silu."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Train(TrainOptions, _Subject):
+    """Train a detector."""
+
+    def run(self) -> None:
+        print_outcome(jdet.train(**keywords(self)))
+
+
+def print_outcome(run: "Run") -> None:
+    """Say where the best model is and how it scored."""
+    text = str(run.best)
+    if run.history:
+        best = run.history[run.best_epoch - 1]
+        text += f": epoch {best.epoch}, mAP50 {best.map50:.3f}, mAP {best.map:.3f} (val, yolov5 protocol)"
+    print(printable(text))

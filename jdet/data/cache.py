@@ -1,0 +1,126 @@
+"""Each image decoded and resized once, into a memory-mapped file."""
+
+import dataclasses
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from os import cpu_count
+from pathlib import Path
+
+import numpy as np
+
+from jdet.console import progress_bar, say
+from jdet.data.dataset import Split
+from jdet.data.images import Resized, load_image
+from jdet.errors import JdetError, require
+from jdet.runtime import cache_folder
+
+_FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DecodedSplit:
+    """The readable images of a split, with their longer sides scaled to one size.
+
+    Attributes:
+        size_wh: (images, 2), after scaling.
+        original_wh: (images, 2), before it.
+    """
+
+    split: Split
+    size_wh: np.ndarray
+    original_wh: np.ndarray
+    _squares: np.ndarray
+    _rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    @property
+    def image_size(self) -> int:
+        """The longer side of every image."""
+        return self._squares.shape[1]
+
+    def squares(self, images: np.ndarray) -> np.ndarray:
+        """The given images, each in the top left corner of a square."""
+        return np.asarray(self._squares[self._rows[images]])
+
+    def image(self, index: int) -> Resized:
+        """One image without its padding."""
+        width, height = self.size_wh[index]
+        pixels = self._squares[self._rows[index], :height, :width]
+        return Resized(pixels, tuple(self.original_wh[index]))
+
+
+def decode_split(split: Split, image_size: int) -> DecodedSplit:
+    """Map the split's cache, filling it first if any image is new or changed."""
+    stamps = [
+        (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, split.images)
+    ]
+    home = cache_folder() / "images" / _digest(_FORMAT, image_size, split.images)
+    folder = home / _digest(stamps)
+    if not folder.exists():
+        _fill(folder, split.images, image_size)
+    with np.load(folder / "index.npz") as index:
+        sizes, faults = index["sizes"], index["faults"]
+    for fault in faults:
+        say(f"Skipped: {fault}")
+    rows = np.flatnonzero(sizes[:, 0])
+    readable = split.subset(rows)
+    require(len(readable.labels), f"no labelled image in {split.images[0].parent} can be read")
+    squares = np.load(folder / "pixels.npy", mmap_mode="r")
+    return DecodedSplit(readable, sizes[rows, :2], sizes[rows, 2:], squares, rows)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:24]
+
+
+def _fill(folder: Path, images: Sequence[Path], image_size: int) -> None:
+    """Write the entry under another name and rename it, so that no reader sees a part of it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    for stale in set(folder.parent.glob("[!.]*")) - {folder}:
+        shutil.rmtree(stale, ignore_errors=True)
+    shape = (len(images), image_size, image_size, 3)
+    # Writing through a map onto a full disk kills the process, so ask first.
+    needed = int(np.prod(shape))
+    require(
+        shutil.disk_usage(folder.parent).free > needed,
+        f"the image cache needs {needed / 1e9:.1f} GB in {cache_folder()}: "
+        "free some space, or set JDET_CACHE to another folder",
+    )
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        entry = Path(scratch, "entry")
+        entry.mkdir()
+        squares = np.lib.format.open_memmap(entry / "pixels.npy", "w+", np.uint8, shape)
+        sizes, faults = _decode_into(squares, images)
+        del squares
+        np.savez(entry / "index.npz", sizes=sizes, faults=np.array(faults, str))
+        try:
+            entry.rename(folder)
+        except OSError:
+            if not folder.exists():  # Otherwise another run has just made the same entry.
+                raise
+
+
+def _decode_into(squares: np.ndarray, images: Sequence[Path]) -> tuple[np.ndarray, list[str]]:
+    """Returns each image's new and original size (zeros if unreadable), and what went wrong."""
+    sizes = np.zeros((len(images), 4), np.int32)
+
+    def decode(index: int) -> str | None:
+        try:
+            pixels, original_wh = load_image(images[index], squares.shape[1])
+        except JdetError as error:
+            return str(error)
+        height, width = pixels.shape[:2]
+        squares[index, :height, :width] = pixels
+        sizes[index] = (width, height, *original_wh)
+        return None
+
+    with ThreadPoolExecutor(cpu_count()) as threads, progress_bar() as bar:
+        results = bar.track(
+            threads.map(decode, range(len(images))), len(images), description="Decoding"
+        )
+        return sizes, [fault for fault in results if fault]

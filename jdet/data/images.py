@@ -1,0 +1,114 @@
+"""Finding image files, and turning them into upright RGB pixels of the size a network wants."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from jdet.errors import JdetError, require
+
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+
+FILL = 114
+"""The grey that pads images."""
+_SUFFIXES = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".mpo",
+    ".png",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+class Resized(NamedTuple):
+    """RGB uint8 pixels, and the width and height of the upright original."""
+
+    pixels: np.ndarray
+    original_wh: tuple[int, int]
+
+
+def find_images(path: Path) -> list[Path]:
+    """The file itself, or the images anywhere under a folder, sorted. Hidden ones are left out."""
+    require(path.exists(), f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    found, seen = [], set()
+    for folder, subfolders, files in os.walk(path, followlinks=True):
+        seen.add(Path(folder).resolve())
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith(".") and Path(folder, name).resolve() not in seen
+        ]
+        found += [Path(folder, name) for name in files if not name.startswith(".")]
+    return sorted(file for file in found if file.suffix.lower() in _SUFFIXES)
+
+
+def load_image(source: ImageSource, long_side: int | None = None) -> Resized:
+    """Decode an image, turn it upright, and scale its longer side to `long_side` if given."""
+    if isinstance(source, np.ndarray):
+        is_image = source.size and (source.ndim == 2 or source.shape[2:] in ((3,), (4,)))
+        require(
+            is_image and source.dtype == np.uint8,
+            f"an image must be uint8 (height, width, 3), not {source.dtype} {source.shape}",
+        )
+        source = Image.fromarray(source)
+    if isinstance(source, Image.Image):
+        return _resize(source, long_side, may_draft=False)
+    try:
+        with Image.open(source, formats=[name for name in _FORMATS if _can_open(name)]) as image:
+            return _resize(image, long_side, may_draft=True)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, JdetError) as error:
+        raise JdetError(f"cannot read the image {source}: {error}") from None
+
+
+def _can_open(format_name: str) -> bool:
+    return format_name in Image.registered_extensions().values()
+
+
+def _resize(image: Image.Image, long_side: int | None, may_draft: bool) -> Resized:
+    if image.format == "TIFF":
+        image.load()  # Pillow turns a TIFF upright as it loads it.
+    width, height = image.size
+    zoom = (long_side or max(width, height)) / max(width, height)
+    size = (max(round(width * zoom), 1), max(round(height * zoom), 1))
+    # A JPEG decodes much faster at a fraction of its size.
+    drafted = image.draft(None, size) if may_draft else None
+    resample = Image.Resampling.HAMMING if zoom < 1 else Image.Resampling.BILINEAR
+    resized = _rgb(image).resize(size, resample, box=drafted[1] if drafted else None)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    resized.info.clear()
+    resized.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(resized, in_place=True)
+    original = (height, width) if orientation in _QUARTER_TURNS else (width, height)
+    return Resized(np.asarray(resized), original)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    require(
+        image.mode not in ("I", "F"), "32-bit pixels have no set range: save it with 8 or 16 bits"
+    )
+    if image.mode.startswith("I;16"):  # `convert` would clip at 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def letterbox(pixels: np.ndarray, canvas: np.ndarray) -> np.ndarray:
+    """Centre the pixels on the canvas, in place, over grey. Returns their left and top."""
+    height, width = pixels.shape[:2]
+    top, left = (canvas.shape[0] - height) // 2, (canvas.shape[1] - width) // 2
+    canvas[:] = FILL
+    canvas[top : top + height, left : left + width] = pixels
+    return np.array([left, top])

@@ -1,0 +1,141 @@
+"""The host's half of augmentation: draw what each image will be, and work out its boxes.
+
+Coordinates are continuous: pixel i covers [i, i + 1). An output image blends one or two
+*layers* (mixup). A layer is an affine view of a canvas twice the image's size, on which four
+*tiles* meet at a point (mosaic).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jdet.boxes import area
+from jdet.data.cache import DecodedSplit
+from jdet.data.gridmask import GridMask, draw_gridmask
+from jdet.options import Augmentation
+
+# Whether a tile lies before the meeting point, in x and in y.
+_BEFORE_CENTRE = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
+_CORNERS = np.array([[0, 1], [2, 1], [0, 3], [2, 3]])
+_MIN_SIDE, _MAX_ASPECT, _MIN_VISIBLE = 2, 100, 0.1
+
+
+class Plan(NamedTuple):
+    """All that the renderer needs for a batch. Shapes start with (images, layers)."""
+
+    slot: np.ndarray  # (.., 4): each tile's place in the pool
+    origin: np.ndarray  # (.., 4, 2): its left and top on the canvas
+    size_wh: np.ndarray  # (.., 4, 2)
+    centre: np.ndarray  # (.., 2): where the tiles meet
+    to_canvas: np.ndarray  # (.., 2, 3): from output to canvas coordinates
+    weight: np.ndarray  # (..): the layer's share of the blend
+    mask: GridMask | None  # (.., 4, ...)
+    hsv_gain: np.ndarray  # (images, 3)
+
+
+class PlannedBoxes(NamedTuple):
+    """The boxes of a planned batch, sorted by image."""
+
+    image: np.ndarray
+    label: np.ndarray
+    xyxy: np.ndarray
+
+
+def draw_plan(
+    data: DecodedSplit,
+    pool: np.ndarray,
+    slots: np.ndarray,
+    augmentation: Augmentation,
+    random: np.random.Generator,
+    progress: float = 1.0,
+) -> tuple[Plan, PlannedBoxes]:
+    """Plan one output image for each of `slots`.
+
+    Args:
+        pool: The indices of the images that are on the device. Mosaic partners come from these.
+        slots: Places in `pool`.
+        progress: How far training is, from 0 to 1.
+    """
+    size, count = data.image_size, len(slots)
+    shape = (count, 2 if augmentation.mixup else 1)
+    is_mosaic = random.random(count) < augmentation.mosaic
+    weight = np.ones(shape)
+    if augmentation.mixup:
+        is_mixed = is_mosaic & (random.random(count) < augmentation.mixup)
+        weight[:, 0] = np.where(is_mixed, random.beta(32, 32, count), 1)
+        weight[:, 1] = 1 - weight[:, 0]
+
+    slot = random.integers(len(pool), size=(*shape, 4))
+    slot[np.arange(count), 0, random.integers(4, size=count) * is_mosaic] = slots
+    size_wh = data.size_wh[pool[slot]]
+    centre = random.integers(size // 2, 3 * size // 2, (*shape, 2))
+    origin = centre[:, :, None] - size_wh * _BEFORE_CENTRE
+    # A lone image is a first tile in the middle of the canvas, with the others pushed off it.
+    centre[~is_mosaic] = 2 * size
+    origin[~is_mosaic] = 2 * size
+    origin[~is_mosaic, :, 0] = size - (size_wh[~is_mosaic, :, 0] + 1) // 2
+
+    to_output, zoom = _draw_affine(shape, size, augmentation, random)
+    spread = np.array([augmentation.hue, augmentation.saturation, augmentation.brightness])
+    plan = Plan(
+        slot=slot.astype(np.int32),
+        origin=origin.astype(np.float32),
+        size_wh=size_wh.astype(np.float32),
+        centre=centre.astype(np.float32),
+        to_canvas=np.linalg.inv(to_output)[..., :2, :].astype(np.float32),
+        weight=weight.astype(np.float32),
+        mask=draw_gridmask(augmentation.gridmask, size_wh, progress, random),
+        hsv_gain=(1 + random.uniform(-1, 1, (count, 3)) * spread).astype(np.float32),
+    )
+    return plan, _follow_boxes(data, pool, plan, to_output, zoom)
+
+
+def _draw_affine(
+    shape: tuple[int, int], size: int, augmentation: Augmentation, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """3×3 matrices from canvas to output (turn, zoom, shear, shift, flip), and their zooms."""
+
+    def within(bound: float, *more: int) -> np.ndarray:
+        return random.uniform(-bound, bound, (*shape, *more))
+
+    angle, zoom = np.radians(within(augmentation.degrees)), 1 + within(augmentation.scale)
+    cosine, sine = zoom * np.cos(angle), zoom * np.sin(angle)
+    turn = np.stack([cosine, sine, -sine, cosine], -1).reshape(*shape, 2, 2)
+    shear = np.eye(2) + np.tan(np.radians(within(augmentation.shear, 2, 1))) * (1 - np.eye(2))
+    chances = [augmentation.flip_horizontal, augmentation.flip_vertical]
+    flip = np.where(random.random((shape[0], 1, 2)) < chances, -1, 1)
+    linear = flip[..., None] * (shear @ turn)
+    middle = (0.5 + within(augmentation.translate, 2)) * size
+    matrix = np.tile(np.eye(3), (*shape, 1, 1))
+    matrix[..., :2, :2] = linear
+    matrix[..., :2, 2] = middle - linear.sum(-1) * size
+    return matrix, zoom
+
+
+def _follow_boxes(
+    data: DecodedSplit, pool: np.ndarray, plan: Plan, to_output: np.ndarray, zoom: np.ndarray
+) -> PlannedBoxes:
+    """Move each tile's boxes as its pixels move, and drop those of which too little is left."""
+    size = data.image_size
+    boxes, tile = data.split.boxes_of(pool[plan.slot].ravel())
+    layer = tile // 4
+    size_wh, origin = (
+        np.tile(part.reshape(-1, 2), 2)[tile] for part in (plan.size_wh, plan.origin)
+    )
+    on_canvas = np.clip(data.split.xyxy[boxes] * size_wh + origin, 0, 2 * size)
+
+    matrix = to_output.reshape(-1, 3, 3).astype(np.float32)[layer]
+    corners = on_canvas[:, _CORNERS] @ matrix[:, :2, :2].swapaxes(1, 2) + matrix[:, None, :2, 2]
+    xyxy = np.clip(np.concatenate([corners.min(1), corners.max(1)], -1), 0, size)
+
+    width, height = (xyxy[:, 2:] - xyxy[:, :2]).T
+    shorter, longer = np.minimum(width, height), np.maximum(width, height)
+    keep = (
+        (plan.weight.ravel()[layer] > 0)
+        & (area(on_canvas) > 0)
+        & (shorter > _MIN_SIDE)
+        & (longer < _MAX_ASPECT * shorter)
+        & (width * height > _MIN_VISIBLE * zoom.ravel()[layer] ** 2 * area(on_canvas))
+    )
+    image = layer[keep] // plan.weight.shape[1]
+    return PlannedBoxes(image.astype(np.int32), data.split.labels[boxes[keep]], xyxy[keep])

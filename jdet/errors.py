@@ -1,0 +1,18 @@
+"""The error that bad input raises, and the checks that options share."""
+
+from collections.abc import Collection
+
+
+class JdetError(Exception):
+    """A fault in the user's files or options. The message is one line that names the cause."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `JdetError(message)` unless the condition holds."""
+    if not condition:
+        raise JdetError(message)
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of the choices."""
+    require(value in choices, f"unknown {option} {value!r}: choose from {', '.join(choices)}")

@@ -1,0 +1,124 @@
+"""A network with its variables and class names, and how images pass through it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from jdet.data.images import ImageSource, Resized, letterbox, load_image
+from jdet.errors import require
+from jdet.inference.nms import Kept, Suppression, suppress
+from jdet.metrics import Detections
+from jdet.models import ModelConfig, YOLOv5, decode
+from jdet.models.transfer import match_classes, select_classes
+from jdet.models.variables import Variables
+from jdet.nn import Execution, executing
+from jdet.options import STRIDE, require_image_size
+from jdet.runtime import compile_tuned, resolve_precision
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Detector:
+    """A trained model. Calling it on an image gives that image's detections.
+
+    Attributes:
+        names: The name of each class.
+        image_size: The size that it was trained at, to which images are scaled by default.
+    """
+
+    config: ModelConfig
+    variables: Variables
+    names: tuple[str, ...]
+    image_size: int = 640
+
+    def __post_init__(self) -> None:
+        require(len(self.names) == self.config.classes, "each class needs one name")
+        require_image_size(self.image_size)
+
+    @property
+    def network(self) -> YOLOv5:
+        """The Flax module that the variables belong to."""
+        return YOLOv5(self.config)
+
+    def __call__(
+        self, image: ImageSource, suppression: Suppression | None = None, precision: str = "auto"
+    ) -> Detections:
+        """Detect objects in an image file, a PIL image or an RGB uint8 array."""
+        resized = load_image(image, self.image_size)
+        canvas = fitting_canvas(np.array(resized.pixels.shape[:2]))
+        return self.submit([resized], (1, *canvas), suppression or Suppression(), precision)()[0]
+
+    def submit(
+        self,
+        images: Sequence[Resized],
+        batch_shape: tuple[int, int, int],
+        suppression: Suppression,
+        precision: str = "auto",
+    ) -> Callable[[], list[Detections]]:
+        """Start the device on images letterboxed to (batch, height, width); call the result to wait."""
+        batch = np.zeros((*batch_shape, 3), np.uint8)
+        offsets = [letterbox(image.pixels, batch[index]) for index, image in enumerate(images)]
+        with executing(Execution(dtype=resolve_precision(precision))):
+            pending = _compiled_detect()(self._on_device, batch, self.config, suppression)
+
+        def collect() -> list[Detections]:
+            kept = zip(*jax.device_get(pending), strict=True)
+            return [_to_original(*parts) for parts in zip(kept, images, offsets, strict=False)]
+
+        return collect
+
+    def with_image_size(self, image_size: int | None) -> "Detector":
+        """The same model, for images scaled to another size if one is given."""
+        is_same = image_size is None or image_size == self.image_size
+        return self if is_same else dataclasses.replace(self, image_size=image_size)  # type: ignore[arg-type]
+
+    def for_classes(self, names: Sequence[str]) -> "Detector":
+        """The same model, detecting just these classes and numbering them in this order."""
+        numbers = tuple(map(str, range(len(names))))
+        if len(names) == len(self.names) and numbers in (tuple(names), self.names):
+            return dataclasses.replace(self, names=tuple(names))  # One side has only numbers.
+        classes = match_classes(names, self.names)
+        missing = [name for name, index in zip(names, classes, strict=True) if index < 0]
+        require(
+            not missing,
+            f"the model has no class named {_some(missing)}; its classes are {_some(self.names)}",
+        )
+        config = dataclasses.replace(self.config, classes=len(names))
+        variables = select_classes(self.variables, self.config, classes)
+        return Detector(config, variables, tuple(names), self.image_size)
+
+    @functools.cached_property
+    def _on_device(self) -> Variables:
+        return jax.device_put(self.variables, jax.local_devices()[0])
+
+
+def fitting_canvas(size_hw: np.ndarray, margin: int = 0) -> tuple[int, int]:
+    """The smallest height and width that a network takes and that hold this size and margin."""
+    height, width = (STRIDE * math.ceil((side + margin) / STRIDE) for side in size_hw)
+    return height, width
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+
+
+def _detect(
+    variables: Variables, images: Array, config: ModelConfig, settings: Suppression
+) -> Kept:
+    return suppress(decode(YOLOv5(config).apply(variables, images / 255), config), settings)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _compiled_detect() -> Callable[..., Kept]:
+    return compile_tuned(_detect, static_argnums=(2, 3))
+
+
+def _to_original(kept: tuple[np.ndarray, ...], image: Resized, offset: np.ndarray) -> Detections:
+    xyxy, scores, labels = (field[kept[1] > 0] for field in kept)
+    original = np.tile(image.original_wh, 2)
+    fractions = (xyxy - np.tile(offset, 2)) / np.tile(image.pixels.shape[1::-1], 2)
+    return Detections((fractions.clip(0, 1) * original).astype(np.float32), scores, labels)

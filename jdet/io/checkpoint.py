@@ -1,0 +1,142 @@
+"""Checkpoints: a folder with a versioned JSON description and Orbax arrays."""
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jdet.errors import JdetError, require
+from jdet.inference import Detector
+from jdet.models import ModelConfig
+from jdet.models.variables import fingerprint, fits
+
+FORMAT = 1
+DESCRIPTION = "checkpoint.json"
+_VARIABLES, _TRAINING = "variables", "training"
+
+
+class Progress(NamedTuple):
+    """What a run needs, beyond the model, to go on: JSON data, and the leaves of its state."""
+
+    record: dict[str, Any]
+    leaves: list[np.ndarray]
+
+
+def save(
+    detector: Detector, path: str | os.PathLike[str], progress: Progress | None = None
+) -> None:
+    """Write a checkpoint folder. One that is already there is replaced only by a whole new one."""
+    path = Path(path).absolute()
+    require(
+        not path.exists() or (path / DESCRIPTION).is_file() or not any(path.iterdir()),
+        f"{path} exists and is not a checkpoint, so it was left alone",
+    )
+    trees = {_VARIABLES: jax.device_get(detector.variables)}
+    description = {
+        "format": FORMAT,
+        "config": dataclasses.asdict(detector.config),
+        "names": list(detector.names),
+        "image_size": detector.image_size,
+    }
+    if progress:
+        # As one array: Orbax's cost is mostly for each leaf, and this is written every epoch.
+        data = [np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in progress.leaves]
+        trees[_TRAINING] = {"bytes": np.concatenate(data)}
+        layout = [[leaf.dtype.name, leaf.shape] for leaf in progress.leaves]
+        description[_TRAINING] = {"record": progress.record, "layout": json.dumps(layout)}
+    description["sha256"] = {name: fingerprint(tree) for name, tree in trees.items()}
+
+    partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    for name, tree in trees.items():
+        _checkpointer().save(partial / name, tree)
+    (partial / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
+    if path.exists():
+        shutil.rmtree(previous, ignore_errors=True)
+        path.rename(previous)
+    partial.rename(path)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def locate(path: Path) -> Path | None:
+    """The checkpoint at `path`, or its forerunner if a save was cut off between its two renames."""
+    return next((place for place in (path, _sibling(path, "previous")) if place.exists()), None)
+
+
+def load_checkpoint(path: Path) -> Detector:
+    """The model in a checkpoint folder."""
+    description = _describe(path)
+    variables = _restore(path, description, _VARIABLES)
+    try:
+        config, names = ModelConfig(**description["config"]), tuple(map(str, description["names"]))
+        require(fits(config, variables), "its arrays do not fit its description")
+        return Detector(config, variables, names, description["image_size"])
+    except (JdetError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, error) from None
+
+
+def load_progress(path: Path) -> Progress | None:
+    """The state of the run that wrote the checkpoint, if it holds one."""
+    description = _describe(path)
+    if _TRAINING not in description:
+        return None
+    data, leaves, offset = _restore(path, description, _TRAINING)["bytes"], [], 0
+    try:
+        for dtype, shape in json.loads(description[_TRAINING]["layout"]):
+            leaves.append(np.ndarray(shape, dtype, data, offset).copy())
+            offset += leaves[-1].nbytes
+        return Progress(description[_TRAINING]["record"], leaves)
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, error) from None
+
+
+def _sibling(path: Path, role: str) -> Path:
+    return path.parent / f".{path.name}.{role}"
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint  # Slow to import, and `.pt` files do not need it.
+
+    return orbax.checkpoint.PyTreeCheckpointer()
+
+
+def _damaged(path: Path, cause: object) -> JdetError:
+    return JdetError(f"the checkpoint {path} is damaged: {cause}")
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    hint = f"; did you mean {path / 'best'}?" if (path / "best" / DESCRIPTION).exists() else ""
+    require(
+        (path / DESCRIPTION).exists(), f"{path} is not a checkpoint: it has no {DESCRIPTION}{hint}"
+    )
+    try:
+        description = json.loads((path / DESCRIPTION).read_bytes())
+        version = int(description["format"])
+    except (KeyError, TypeError, ValueError):
+        raise _damaged(path, f"{DESCRIPTION} cannot be read") from None
+    require(
+        version <= FORMAT,
+        f"{path} has format {version}, and this jdet reads {FORMAT}: upgrade jdet",
+    )
+    return description
+
+
+def _restore(path: Path, description: dict[str, Any], name: str) -> Any:
+    logging.disable(logging.CRITICAL)  # Orbax logs each failure, with tracebacks, as it raises it.
+    try:
+        tree = _checkpointer().restore((path / name).absolute())
+        is_whole = fingerprint(tree) == description["sha256"][name]
+    except Exception:  # Orbax and TensorStore raise many kinds.
+        raise _damaged(path, f"its {name} folder cannot be read") from None
+    finally:
+        logging.disable(logging.NOTSET)
+    if not is_whole:
+        raise _damaged(path, f"its {name} folder does not match its checksum")
+    return tree

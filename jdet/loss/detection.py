@@ -1,0 +1,77 @@
+"""YOLOv5's loss: CIoU for boxes, binary cross-entropy for objectness and classes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from optax import sigmoid_binary_cross_entropy
+
+from jdet.boxes import complete_iou
+from jdet.loss.assignment import Targets, assign
+from jdet.models.config import BOX_FIELDS, ModelConfig
+from jdet.models.head import decode_box
+
+_OBJECTNESS_BALANCE = {2: (4.0, 1.0), 3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}
+
+
+class Gains(NamedTuple):
+    """The weights of the three terms."""
+
+    box: float = 0.05
+    objectness: float = 1.0
+    classes: float = 0.5
+
+    def scaled(self, config: ModelConfig, image_size: int) -> "Gains":
+        """Gains stated for three levels, 80 classes and 640 px, adjusted to another setting."""
+        levels = 3 / len(config.levels)
+        return Gains(
+            self.box * levels,
+            self.objectness * levels * (image_size / 640) ** 2,
+            self.classes * levels * config.classes / 80,
+        )
+
+
+def detection_loss(
+    logits: Sequence[Array], targets: Targets, config: ModelConfig, gains: Gains
+) -> tuple[Array, Array]:
+    """The loss to differentiate, and its box, objectness and class terms.
+
+    The loss is the sum of the terms times the batch size.
+    """
+    chex.assert_rank(list(logits), 5)
+    chex.assert_shape(targets.xyxy, (None, 4))
+    terms = jnp.zeros(3)
+    levels = zip(
+        logits, config.strides, config.anchors, _OBJECTNESS_BALANCE[len(logits)], strict=True
+    )
+    for level, stride, anchors, balance in levels:
+        level_terms = _level_terms(level, targets, jnp.asarray(anchors) / stride, stride)
+        terms += level_terms * jnp.asarray([gains.box, gains.objectness * balance, gains.classes])
+    return terms.sum() * len(logits[0]), terms
+
+
+def _level_terms(logits: Array, targets: Targets, anchors_wh: Array, stride: int) -> Array:
+    positives = assign(targets, anchors_wh, stride, (logits.shape[1], logits.shape[2]))
+    predicted = logits[positives.index]
+
+    def mean_over_positives(values: Array) -> Array:
+        return jnp.where(positives.valid, values, 0).sum() / jnp.maximum(positives.valid.sum(), 1)
+
+    xywh = jnp.concatenate(decode_box(predicted[:, :4], anchors_wh[positives.index[3]]), -1)
+    overlap = complete_iou(xywh, positives.xywh)
+
+    # Where two boxes share an anchor and a cell, the larger overlap is the target.
+    quality = jnp.where(positives.valid, jax.lax.stop_gradient(overlap), 0)
+    objectness = jnp.zeros(logits.shape[:4]).at[positives.index].max(quality)
+    objectness_loss = sigmoid_binary_cross_entropy(logits[..., 4], objectness).mean()
+
+    classes = logits.shape[-1] - BOX_FIELDS
+    class_loss = jnp.zeros(())
+    if classes > 1:
+        wanted = jax.nn.one_hot(positives.label, classes)
+        errors = sigmoid_binary_cross_entropy(predicted[:, BOX_FIELDS:], wanted)
+        class_loss = mean_over_positives(errors.mean(-1))
+    return jnp.stack([mean_over_positives(1 - overlap), objectness_loss, class_loss])

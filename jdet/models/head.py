@@ -1,0 +1,62 @@
+"""The detection head, and the decoding of its logits."""
+
+import math
+from collections.abc import Sequence
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jdet.models.config import BOX_FIELDS, ModelConfig
+from jdet.nn import Conv
+from jdet.nn.conv_block import Initializer, fan_in_uniform
+
+
+class Head(nn.Module):
+    """One biased 1×1 convolution for each level."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, features: dict[int, Array]) -> list[Array]:
+        fields = BOX_FIELDS + self.config.classes
+        logits = []
+        for level, anchors in zip(self.config.levels, self.config.anchors, strict=True):
+            x = features[level]
+            bias_init = _bias_with_priors(x.shape[-1], 2**level, self.config.classes)
+            x = Conv(len(anchors) * fields, bias_init=bias_init, name=f"p{level}")(x)
+            logits.append(x.reshape(*x.shape[:3], len(anchors), fields))
+        return logits
+
+
+def _bias_with_priors(fan_in: int, stride: int, classes: int) -> Initializer:
+    """Start by expecting eight objects in a 640 px image, of evenly spread classes."""
+    objectness = math.log(8 / (640 / stride) ** 2)
+    priors = np.float32([0, 0, 0, 0, objectness] + [math.log(0.6 / (classes - 0.99))] * classes)
+    return lambda key, shape: fan_in_uniform(fan_in)(key, shape) + np.resize(priors, shape)
+
+
+def decode_box(logits: Array, anchor_wh: Array) -> tuple[Array, Array]:
+    """Four box logits as a centre, in cells from the cell's corner, and a size in anchor units."""
+    doubled = 2 * jax.nn.sigmoid(logits)
+    return doubled[..., :2] - 0.5, jnp.square(doubled[..., 2:]) * anchor_wh
+
+
+def decode(logits: Sequence[Array], config: ModelConfig) -> Array:
+    """Logits as (batch, candidates, 5 + classes), ordered by level, anchor, row and column.
+
+    A row holds the box's centre and size in pixels, objectness, and the class probabilities.
+    """
+    decoded = []
+    for level, stride, anchors in zip(logits, config.strides, config.anchors, strict=True):
+        chex.assert_shape(level, (None, None, None, len(anchors), BOX_FIELDS + config.classes))
+        level = level.transpose(0, 3, 1, 2, 4)
+        offset, size = decode_box(level[..., :4], jnp.asarray(anchors)[None, :, None, None])
+        cell = jnp.stack(jnp.meshgrid(jnp.arange(level.shape[3]), jnp.arange(level.shape[2])), -1)
+        centre = (offset + cell[None, None]) * stride
+        rows = jnp.concatenate([centre, size, jax.nn.sigmoid(level[..., 4:])], -1)
+        decoded.append(rows.reshape(len(level), -1, level.shape[-1]))
+    return jnp.concatenate(decoded, 1)

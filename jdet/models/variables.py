@@ -1,0 +1,82 @@
+"""Making, counting and addressing a network's variables."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from jdet.models.config import ModelConfig
+from jdet.models.head import Head
+from jdet.models.network import YOLOv5
+from jdet.nn import PLAIN, executing
+
+Variables = Mapping[str, Any]
+"""Flax's nested dictionary, with the collections "params" and "batch_stats"."""
+LeafPath = tuple[str, ...]
+
+
+def example_images(size: int = 64) -> jax.ShapeDtypeStruct:
+    """The shape and type of a batch of one image, for tracing."""
+    return jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
+
+
+def variable_shapes(config: ModelConfig) -> Variables:
+    """The shapes of a fresh network's variables, without making them."""
+    with executing(PLAIN):
+        return jax.eval_shape(YOLOv5(config).init, jax.random.key(0), example_images())
+
+
+def initialize(config: ModelConfig, seed: int = 0) -> Variables:
+    """Fresh variables, as NumPy arrays."""
+    return _initialize(YOLOv5(config), np.zeros(example_images().shape, np.float32), seed)
+
+
+def initialize_head(config: ModelConfig, widths: Sequence[int], seed: int = 0) -> Variables:
+    """Fresh parameters for a head alone, on features of the given widths."""
+    features = [np.zeros((1, 1, 1, width), np.float32) for width in widths]
+    return _initialize(Head(config), dict(zip(config.levels, features, strict=True)), seed)[
+        "params"
+    ]
+
+
+def _initialize(module: nn.Module, inputs: Any, seed: int) -> Variables:
+    key = jax.random.key(seed, impl="unsafe_rbg")  # Compiles far faster than the default kind.
+    with executing(PLAIN):
+        return jax.device_get(jax.jit(module.init)(key, inputs))
+
+
+def fits(config: ModelConfig, variables: Variables) -> bool:
+    """Whether the variables are this network's, at any widths that agree with each other."""
+    fresh, flat = flatten_dict(variable_shapes(config)), flatten_dict(variables)
+    if fresh.keys() != flat.keys():
+        return False
+    for path, leaf in flat.items():
+        kernel = flat.get(("params", *path[1:-2], "conv", "kernel"), leaf)
+        if leaf.ndim != fresh[path].ndim or leaf.size == 0 or leaf.shape[-1] != kernel.shape[-1]:
+            return False
+    try:
+        with executing(PLAIN):
+            jax.eval_shape(YOLOv5(config).apply, variables, example_images())
+    except (AssertionError, TypeError, ValueError):
+        return False
+    return True
+
+
+def count_parameters(variables: Variables) -> int:
+    """The number of trained values; batch statistics are not among them."""
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(variables["params"]))
+
+
+def fingerprint(arrays: Any) -> str:
+    """A digest of a tree of arrays: their order, shapes and bytes."""
+    digest = hashlib.sha256()
+    for leaf in map(np.asarray, jax.tree.leaves(arrays)):
+        digest.update(f"{leaf.dtype.name}{leaf.shape}".encode())
+        digest.update(leaf.tobytes())
+    return digest.hexdigest()

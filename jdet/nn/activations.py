@@ -1,0 +1,62 @@
+"""The activations of the building paper, by name."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jdet.nn.execution import current_execution
+
+LEAKY_SLOPE = 0.1
+RRELU_SLOPES = (1 / 8, 1 / 3)
+
+
+@jax.custom_jvp
+def _mish_from_one_exponential(x: Array) -> Array:
+    # tanh(softplus(x)) = n / (n + 2) with n = e^x (e^x + 2); it is 1 in float32 past x = 20.
+    e = jnp.exp(jnp.minimum(x, 20))
+    n = e * (e + 2)
+    return x * n / (n + 2)
+
+
+@_mish_from_one_exponential.defjvp
+def _mish_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    capped = jnp.minimum(x, 20)
+    e = jnp.exp(capped)
+    n = e * (e + 2)
+    slope = (n * (n + 2) + 4 * capped * e * (e + 1)) / jnp.square(n + 2)
+    return _mish_from_one_exponential(x), tangent * slope
+
+
+def mish(x: Array) -> Array:
+    """x · tanh(softplus(x))."""
+    return _mish_from_one_exponential(x) if current_execution().tuned else jax.nn.mish(x)
+
+
+def leaky_relu(x: Array) -> Array:
+    """Leaky ReLU with YOLOv5's slope of 0.1."""
+    return jax.nn.leaky_relu(x, LEAKY_SLOPE)
+
+
+def rrelu(x: Array, key: Array | None = None) -> Array:
+    """Randomised leaky ReLU: a slope drawn for each element, or the mean slope without a key."""
+    if key is None:
+        return jax.nn.leaky_relu(x, sum(RRELU_SLOPES) / 2)
+    slopes = jax.random.uniform(key, x.shape, jnp.float32, *RRELU_SLOPES)
+    return jax.nn.leaky_relu(x, slopes.astype(x.dtype))
+
+
+def identity(x: Array) -> Array:
+    """No activation."""
+    return x
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "mish": mish,
+    "hardswish": jax.nn.hard_swish,
+    "leaky_relu": leaky_relu,
+    "rrelu": rrelu,
+}

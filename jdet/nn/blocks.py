@@ -1,0 +1,81 @@
+"""YOLOv5's composite blocks. All take and return NHWC feature maps."""
+
+import functools
+
+import chex
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from jdet.nn.conv_block import ConvBlock
+from jdet.nn.convolution import space_to_depth
+from jdet.nn.resampling import max_pool
+
+
+class Bottleneck(nn.Module):
+    """A 1×1 and a 3×3 conv block, with the input added if `residual`."""
+
+    features: int
+    residual: bool = True
+    activation: str = "silu"
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        block = functools.partial(ConvBlock, self.features, activation=self.activation)
+        branch = block(3, name="spatial")(block(1, name="pointwise")(x, train), train)
+        return x + branch if self.residual else branch
+
+
+class C3(nn.Module):
+    """Half the channels pass through bottlenecks, half bypass them, and a 1×1 block merges both."""
+
+    features: int
+    repeats: int = 1
+    residual: bool = True
+    activation: str = "silu"
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        block = functools.partial(ConvBlock, activation=self.activation)
+        half = self.features // 2
+        main = block(half, name="main")(x, train)
+        for index in range(self.repeats):
+            bottleneck = Bottleneck(half, self.residual, self.activation, name=f"bottleneck{index}")
+            main = bottleneck(main, train)
+        bypass = block(half, name="bypass")(x, train)
+        return block(self.features, name="merge")(jnp.concatenate([main, bypass], -1), train)
+
+
+class SPP(nn.Module):
+    """Spatial pyramid pooling over windows of 5, 9 and 13.
+
+    Three chained 5×5 pools give those windows, so SPP and SPPF are one block.
+    """
+
+    features: int
+    activation: str = "silu"
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        block = functools.partial(ConvBlock, activation=self.activation)
+        pyramid = [block(max(x.shape[-1] // 2, 1), name="reduce")(x, train)]
+        for _ in range(3):
+            pyramid.append(max_pool(pyramid[-1], 5))
+        return block(self.features, name="merge")(jnp.concatenate(pyramid, -1), train)
+
+
+SPPF = SPP
+
+
+class Focus(nn.Module):
+    """The stem of v5.0: 2×2 blocks of pixels become channels, then a 3×3 conv block."""
+
+    features: int
+    activation: str = "silu"
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        chex.assert_rank(x, 4)
+        block = ConvBlock(self.features, 3, activation=self.activation)
+        nn.share_scope(self, block)  # Both stems keep their variables under the same names.
+        return block(space_to_depth(x), train)

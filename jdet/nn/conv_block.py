@@ -1,0 +1,99 @@
+"""The conv block and its two layers. Each takes its width from its variables when they exist."""
+
+import math
+from collections.abc import Callable
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jdet.errors import require_choice
+from jdet.nn.activations import ACTIVATIONS, identity, rrelu
+from jdet.nn.convolution import convolve
+from jdet.nn.execution import current_execution
+from jdet.nn.normalization import MOMENTUM, Activation, normalize, normalize_batch, per_channel
+
+Initializer = Callable[[Array, tuple[int, ...]], Array]
+
+
+def fan_in_uniform(fan_in: int) -> Initializer:
+    """PyTorch's default for convolutions: uniform within ±1/√fan_in."""
+    bound = 1 / math.sqrt(fan_in)
+    return lambda key, shape: jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+
+
+def _parameter(module: nn.Module, name: str, init: Initializer, shape: tuple[int, ...]) -> Array:
+    """`module.param` without its shape check, so that a pruned array is accepted."""
+    if module.has_variable("params", name):
+        return module.get_variable("params", name)
+    return module.param(name, init, shape)
+
+
+class Conv(nn.Module):
+    """A convolution with symmetric zero padding.
+
+    Attributes:
+        features: Output channels at `init`. Afterwards the kernel decides.
+        bias_init: Gives the layer a bias. A layer with a bias returns float32.
+    """
+
+    features: int
+    kernel_size: int = 1
+    stride: int = 1
+    bias_init: Initializer | None = None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        chex.assert_rank(x, 4)
+        shape = (self.kernel_size, self.kernel_size, x.shape[-1], self.features)
+        kernel = _parameter(self, "kernel", fan_in_uniform(math.prod(shape[:3])), shape)
+        chex.assert_shape(kernel, (*shape[:3], None))
+        if self.bias_init is None:
+            dtype = current_execution().dtype
+            return convolve(x.astype(dtype), kernel.astype(dtype), self.stride)
+        bias = _parameter(self, "bias", self.bias_init, (self.features,))
+        return convolve(x.astype(jnp.float32), kernel, self.stride) + per_channel(bias)
+
+
+class BatchNorm(nn.Module):
+    """Batch normalisation with YOLOv5's constants and an unbiased running variance."""
+
+    activation: Activation = identity
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        shape = x.shape[-1:]
+        scale = _parameter(self, "scale", nn.initializers.ones, shape)
+        bias = _parameter(self, "bias", nn.initializers.zeros, shape)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        variance = self.variable("batch_stats", "var", jnp.ones, shape)
+        if not train or self.is_initializing():
+            return normalize(x, scale, bias, mean.value, variance.value, self.activation)
+        output, batch_mean, batch_variance = normalize_batch(x, scale, bias, self.activation)
+        count = x.size // x.shape[-1]
+        unbiased = batch_variance * (count / max(count - 1, 1))
+        mean.value = MOMENTUM * mean.value + (1 - MOMENTUM) * batch_mean
+        variance.value = MOMENTUM * variance.value + (1 - MOMENTUM) * unbiased
+        return output
+
+
+class ConvBlock(nn.Module):
+    """Convolution, batch normalisation and activation: the unit that the pruner can resize.
+
+    Training with "rrelu" needs a random stream of that name.
+    """
+
+    features: int
+    kernel_size: int = 1
+    stride: int = 1
+    activation: str = "silu"
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        require_choice("activation", self.activation, ACTIVATIONS)
+        x = Conv(self.features, self.kernel_size, self.stride, name="conv")(x)
+        if train and self.activation == "rrelu":
+            return rrelu(BatchNorm(name="bn")(x, train), self.make_rng("rrelu"))
+        return BatchNorm(ACTIVATIONS[self.activation], name="bn")(x, train)

@@ -1,0 +1,104 @@
+"""2-D convolution: the plain form, and equal forms that XLA runs faster."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdet.nn.execution import current_execution
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+
+
+def convolve(x: Array, kernel: Array, stride: int = 1) -> Array:
+    """Convolve NHWC `x` with an HWIO kernel, zero-padded by (size - 1) // 2 on every side."""
+    if not current_execution().tuned:
+        return _plain(x, kernel, stride)
+    size = kernel.shape[0]
+    halves = stride == 2 and x.shape[1] % 2 == 0 and x.shape[2] % 2 == 0
+    on_cpu = jax.default_backend() == "cpu"
+    if halves and size == 6:
+        return _stem(space_to_depth(x), stem_to_focus_kernel(kernel), on_cpu)
+    if on_cpu and size == 1 and stride == 1 and x.dtype == jnp.float32:
+        return (x.reshape(-1, x.shape[3]) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
+    if on_cpu and ((stride == 1 and size % 2 == 1) or (halves and size == 3)):
+        return _with_cpu_gradient(x, kernel, stride)
+    return _plain(x, kernel, stride)
+
+
+def space_to_depth(x: Array) -> Array:
+    """Stack each 2×2 block of pixels into channels, in reading order."""
+    batch, height, width, channels = x.shape
+    pairs = x.reshape(batch, height // 2, 2, width // 2, 2 * channels)
+    return jnp.concatenate([pairs[:, :, 0], pairs[:, :, 1]], -1)
+
+
+def stem_to_focus_kernel(kernel: Array) -> Array:
+    """The 3×3 kernel that does to `space_to_depth(x)` what a 6×6, stride-2 one does to `x`."""
+    return space_to_depth(kernel.transpose(3, 0, 1, 2)).transpose(1, 2, 3, 0)
+
+
+def _plain(x: Array, kernel: Array, stride: int) -> Array:
+    padding = [((kernel.shape[0] - 1) // 2,) * 2] * 2
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=_LAYOUT)
+
+
+def _stem(x: Array, kernel: Array, on_cpu: bool) -> Array:
+    if not on_cpu:  # Tensor cores want input channels in multiples of 8.
+        extra = (0, -x.shape[3] % 8)
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, 0), extra])
+        kernel = jnp.pad(kernel, [(0, 0), (0, 0), extra, (0, 0)])
+    return _plain(x, kernel, 1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _with_cpu_gradient(x: Array, kernel: Array, stride: int) -> Array:
+    """`_plain`, with an input gradient that is itself an ordinary stride-1 convolution."""
+    return _plain(x, kernel, stride)
+
+
+def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
+    return _plain(x, kernel, stride), (x, kernel)
+
+
+def _backward(stride: int, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    size = kernel.shape[0]
+    if size == 1:
+        kernel_gradient = jnp.einsum("nhwi,nhwo->io", x, gradient)[None, None]
+    else:
+        (kernel_gradient,) = jax.linear_transpose(lambda k: _plain(x, k, stride), kernel)(gradient)
+    if stride == 2:
+        return _strided_input_gradient(gradient, kernel), kernel_gradient
+    backwards = range(size)[::-1]
+    return _plain(gradient, _transposed_taps(kernel, backwards, backwards), 1), kernel_gradient
+
+
+_with_cpu_gradient.defvjp(_forward, _backward)
+
+
+def _transposed_taps(kernel: Array, rows: Sequence[int], columns: Sequence[int]) -> Array:
+    # Not `jnp.flip`: XLA folds that into a window reversal, which oneDNN then declines.
+    return jnp.stack([jnp.stack([kernel[row, column].T for column in columns]) for row in rows])
+
+
+def _strided_input_gradient(gradient: Array, kernel: Array) -> Array:
+    """For 3×3 at stride 2: one 2×2 convolution gives all four phases of the input's gradient."""
+    # An even input row met only tap 1; an odd one met tap 2, then tap 0 of the next output.
+    met = ([1], [2, 0])
+    phases = [
+        jnp.pad(
+            _transposed_taps(kernel, met[row], met[column]),
+            [(0, 1 - row), (0, 1 - column), (0, 0), (0, 0)],
+        )
+        for row in (0, 1)
+        for column in (0, 1)
+    ]
+    blocks = lax.conv_general_dilated(
+        gradient, jnp.concatenate(phases, -1), (1, 1), [(0, 1), (0, 1)], dimension_numbers=_LAYOUT
+    )
+    batch, height, width, _ = gradient.shape
+    rows = blocks.reshape(batch, height, width, 2, -1).swapaxes(2, 3)
+    return rows.reshape(batch, 2 * height, 2 * width, -1)

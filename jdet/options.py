@@ -1,0 +1,151 @@
+"""The options that commands and Python calls share. No JAX here, so that `--help` is quick."""
+
+import dataclasses
+import math
+
+from jdet.errors import require, require_choice
+
+PRECISIONS = ("auto", "float32", "bfloat16")
+MAX_IMAGE_SIZE = 8192
+STRIDE = 32
+
+
+def require_image_size(size: int) -> None:
+    """Refuse a size that the networks cannot take."""
+    require(
+        STRIDE <= size <= MAX_IMAGE_SIZE and size % STRIDE == 0,
+        f"image size must be a multiple of {STRIDE} up to {MAX_IMAGE_SIZE}, not {size}",
+    )
+
+
+def require_within(options: object, low: float, high: float, *names: str) -> None:
+    """Refuse any of the named options that is set and is not a finite number in [low, high]."""
+    bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+    for name in names:
+        value = getattr(options, name)
+        require(
+            value is None or (math.isfinite(value) and low <= value <= high),
+            f"{name.replace('_', ' ')} must be {bounds}, not {value}",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """How training images vary. The defaults are YOLOv5's."""
+
+    mosaic: float = 1.0
+    """Probability of tiling four images."""
+    mixup: float = 0.0
+    """Probability of blending a mosaic with a second one."""
+    degrees: float = 0.0
+    """Largest rotation."""
+    translate: float = 0.1
+    """Largest shift, as a fraction of the image."""
+    scale: float = 0.5
+    """Zoom is drawn from 1 ± this."""
+    shear: float = 0.0
+    """Largest shear, in degrees."""
+    hue: float = 0.015
+    """Hue is multiplied by 1 ± this."""
+    saturation: float = 0.7
+    """Saturation is multiplied by 1 ± this."""
+    brightness: float = 0.4
+    """Brightness is multiplied by 1 ± this."""
+    flip_horizontal: float = 0.5
+    """Probability of mirroring."""
+    flip_vertical: float = 0.0
+    """Probability of turning upside down."""
+    gridmask: str = "none"
+    """none, improved (the building paper's: one small patch) or original (the whole image)."""
+
+    def __post_init__(self) -> None:
+        require_choice("gridmask", self.gridmask, ("none", "improved", "original"))
+        require_within(self, 0, 1, "mosaic", "mixup", "flip_horizontal", "flip_vertical")
+        require_within(self, 0, 1, "translate", "hue", "saturation", "brightness")
+        require_within(self, 0, 0.99, "scale")
+        require_within(self, 0, 180, "degrees")
+        require_within(self, 0, 40, "shear")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(Augmentation):
+    """How a model is trained. The defaults are those of YOLOv5 v7.0."""
+
+    image_size: int | None = None
+    """Side of the training images. Default: that of a jdet checkpoint, otherwise 640."""
+    epochs: int = 100
+    """Passes over the training images."""
+    batch_size: int = 16
+    """Images a step, over all devices."""
+    seed: int = 0
+    """Decides the initial weights, the order and the augmentation."""
+    optimizer: str = "sgd"
+    """sgd (Nesterov) or adam."""
+    learning_rate: float | None = None
+    """Default: 0.01 for sgd, 0.001 for adam."""
+    final_rate: float = 0.01
+    """The last learning rate, as a fraction of the first."""
+    schedule: str = "linear"
+    """linear or cosine."""
+    momentum: float = 0.937
+    """SGD's momentum, or Adam's first beta."""
+    weight_decay: float = 5e-4
+    """L2 on kernels, for a batch of 64; scaled to the images in an update."""
+    warmup_epochs: float = 3.0
+    """Warm-up takes this long or 100 batches, if more, and half the run at most. 0 is none."""
+    warmup_bias_rate: float | None = None
+    """The rate from which biases warm up. Default: 0.1 for sgd, 0 for adam."""
+    accumulate: int | None = None
+    """Batches summed into an update. Default: enough for 64 images, or 1 with sparsity."""
+    patience: int = 100
+    """Stop after this many epochs without a better model. 0 never stops early."""
+    sparsity: float = 0.0
+    """Strength of the L1 penalty on the γ of prunable channels."""
+    bias_sparsity: float = 0.0
+    """Strength of the L1 penalty on their β."""
+    residuals: bool = False
+    """Count the channels of residual blocks as prunable, which the building paper does not."""
+    box_gain: float = 0.05
+    """Weight of the box loss, for three levels."""
+    objectness_gain: float = 1.0
+    """Weight of the objectness loss, for three levels at 640 px."""
+    class_gain: float = 0.5
+    """Weight of the class loss, for three levels and 80 classes."""
+    precision: str = "auto"
+    """auto, float32 or bfloat16: the type of feature maps."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("optimizer", self.optimizer, ("sgd", "adam"))
+        require_choice("schedule", self.schedule, ("linear", "cosine"))
+        require_choice("precision", self.precision, PRECISIONS)
+        if self.image_size is not None:
+            require_image_size(self.image_size)
+        require_within(self, 1, math.inf, "batch_size", "accumulate")
+        require_within(self, 0, 2**31 - 1, "seed", "epochs", "patience")
+        require_within(self, 0, 1, "learning_rate", "final_rate", "warmup_bias_rate")
+        require_within(self, 0, 0.9999, "momentum")
+        require_within(self, 0, math.inf, "weight_decay", "warmup_epochs")
+        require_within(self, 0, math.inf, "sparsity", "bias_sparsity")
+        require_within(self, 0, math.inf, "box_gain", "objectness_gain", "class_gain")
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether an L1 penalty applies."""
+        return self.sparsity > 0 or self.bias_sparsity > 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FineTuneOptions(TrainOptions):
+    """How a pruned model is trained. The defaults are the building paper's."""
+
+    epochs: int = 10
+    """Passes over the training images. 0 only cuts."""
+    optimizer: str = "adam"
+    """sgd (Nesterov) or adam."""
+    final_rate: float = 0.1
+    """The last learning rate, as a fraction of the first."""
+    schedule: str = "cosine"
+    """linear or cosine."""
+    accumulate: int | None = 1
+    """Batches summed into an update."""

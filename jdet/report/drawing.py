@@ -1,0 +1,33 @@
+"""Detections drawn on their image."""
+
+import colorsys
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from jdet.console import printable
+from jdet.metrics import Detections
+
+_GOLDEN_RATIO = 0.618  # Steps of this round the colour wheel keep neighbouring classes apart.
+
+
+def draw_detections(pixels: np.ndarray, found: Detections, names: Sequence[str]) -> Image.Image:
+    """The RGB pixels with a labelled box for each detection, the surest on top."""
+    image = Image.fromarray(pixels)
+    pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
+    font = ImageFont.load_default(max(7 * line, 11))
+    for box, score, label in reversed(list(zip(*(field.tolist() for field in found), strict=True))):
+        colour = tuple(
+            round(255 * c) for c in colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.85, 0.75)
+        )
+        pen.rectangle(box, outline=colour, width=line)
+        text = f"{printable(names[label])} {score:.2f}"
+        _, _, width, height = font.getbbox(text)
+        left, top = (
+            max(min(box[0], image.width - width - 2 * line), 0),
+            max(box[1] - height - line, 0),
+        )
+        pen.rectangle((left, top, left + width + 2 * line, top + height + line), fill=colour)
+        pen.text((left + line, top), text, "white", font)
+    return image

@@ -1,0 +1,6 @@
+"""What the computation itself says about a model: its channel groups and its FLOPs."""
+
+from jdet.tracing.channels import ChannelGraph, ChannelGroup, channel_graph
+from jdet.tracing.trace import count_flops, trace
+
+__all__ = ["ChannelGraph", "ChannelGroup", "channel_graph", "count_flops", "trace"]

@@ -1,0 +1,57 @@
+"""A model's plain evaluation path as a jaxpr, and the FLOPs in it."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jdet.models.variables import Variables
+from jdet.nn import PLAIN, executing
+
+_CALLS = (
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "remat2",
+    "checkpoint",
+)
+
+
+def trace(module: nn.Module, variables: Variables, *inputs: Any) -> Jaxpr:
+    """The jaxpr of `module.apply`. Its inputs are the leaves of the variables, then of `inputs`."""
+    with executing(PLAIN):
+        return jax.make_jaxpr(module.apply)(variables, *inputs).jaxpr
+
+
+def called_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
+    """The body of a nested jit or custom-derivative call; None for any other equation."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    return getattr(body, "jaxpr", body)
+
+
+def shape_of(variable: Any) -> tuple[int, ...]:
+    """The shape of a jaxpr's variable or literal."""
+    return variable.aval.shape
+
+
+def count_flops(jaxpr: Jaxpr) -> int:
+    """Two operations for each multiply-add of the convolutions and matrix products."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        if body := called_jaxpr(equation):
+            total += count_flops(body)
+        elif name in ("conv_general_dilated", "dot_general"):
+            kernel = shape_of(equation.invars[1])
+            if name == "dot_general":
+                summed = math.prod(kernel[axis] for axis in params["dimension_numbers"][0][1])
+            else:
+                summed = math.prod(kernel) // kernel[params["dimension_numbers"].rhs_spec[0]]
+            total += 2 * summed * math.prod(shape_of(equation.outvars[0]))
+    return total

@@ -1,0 +1,111 @@
+"""The training step: forward, loss, gradients, update and EMA, in one compiled call."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from jdet.data.batches import BATCH_AXIS
+from jdet.loss import Targets
+from jdet.models.variables import Variables
+from jdet.nn import Execution, executing
+from jdet.runtime import compile_tuned
+from jdet.training.optimizer import Optimizer
+from jdet.training.schedule import Rates
+
+Loss = Callable[[Any, Targets], tuple[Array, Array]]
+"""From a network's outputs and their targets to the loss, and a vector of terms to report."""
+
+_EMA_DECAY, _EMA_RAMP = 0.9999, 2000
+
+
+class TrainState(NamedTuple):
+    """All that changes during training."""
+
+    variables: Variables
+    average: Variables  # The EMA, which is what gets validated and saved as the model.
+    optimizer: optax.OptState
+    gradients: Any  # Summed since the last update.
+    updates: Array
+    steps: Array
+    key: Array  # The raw data of the run's random key.
+
+
+Step = Callable[[TrainState, Array, Targets, Rates], tuple[TrainState, Array]]
+
+
+def initial_state(
+    variables: Variables, optimizer: Optimizer, rates: Rates, seed: int
+) -> TrainState:
+    """The state before the first step, on the host. No two leaves share memory, as donation needs."""
+    params, count = variables["params"], np.zeros((), np.int32)
+    optimizer_state = jax.jit(lambda params: optimizer(rates).init(params))(params)
+    key = jax.random.key_data(jax.random.key(seed, impl="rbg"))
+    zeros = jax.tree.map(np.zeros_like, params)
+    return jax.tree.map(
+        np.array, TrainState(variables, variables, optimizer_state, zeros, count, count, key)
+    )  # type: ignore[arg-type]
+
+
+def make_step(
+    network: nn.Module, loss: Loss, optimizer: Optimizer, mesh: Mesh, execution: Execution
+) -> Step:
+    """Compile `step(state, images, targets, rates)`, which consumes the state and gives the next.
+
+    Each device normalises its own share of the batch; running statistics are averaged across
+    devices, and gradients summed.
+    """
+
+    def step(
+        state: TrainState, images: Array, targets: Targets, rates: Rates
+    ) -> tuple[TrainState, Array]:
+        key = jax.random.wrap_key_data(state.key, impl="rbg")
+        key = jax.random.fold_in(key, state.steps * mesh.size + lax.axis_index(BATCH_AXIS))
+
+        def objective(params: Any) -> tuple[Array, Any]:
+            variables = {**state.variables, "params": params}
+            outputs, statistics = network.apply(
+                variables, images, True, mutable="batch_stats", rngs={"rrelu": key}
+            )
+            total, terms = loss(outputs, targets)
+            return total, (statistics, terms)
+
+        with executing(execution):
+            gradients, reports = jax.grad(objective, has_aux=True)(state.variables["params"])
+        if mesh.size > 1:
+            gradients, reports = lax.psum(gradients, BATCH_AXIS), lax.pmean(reports, BATCH_AXIS)
+        statistics, terms = reports
+        state = state._replace(
+            variables={**state.variables, **statistics},
+            gradients=optax.tree.add(state.gradients, gradients),
+            steps=state.steps + 1,
+        )
+        return lax.cond(
+            rates.update, lambda s: _update(s, optimizer(rates)), lambda s: s, state
+        ), terms
+
+    whole, divided = PartitionSpec(), PartitionSpec(BATCH_AXIS)
+    on_mesh = jax.shard_map(
+        step, mesh=mesh, in_specs=(whole, divided, divided, whole), out_specs=whole, check_vma=False
+    )
+    return compile_tuned(on_mesh, donate_argnums=0)
+
+
+def _update(state: TrainState, transformation: optax.GradientTransformation) -> TrainState:
+    params = state.variables["params"]
+    changes, optimizer_state = transformation.update(state.gradients, state.optimizer, params)
+    variables = {**state.variables, "params": optax.apply_updates(params, changes)}
+    decay = _EMA_DECAY * -jnp.expm1(-(state.updates + 1) / _EMA_RAMP)
+    return state._replace(
+        variables=variables,
+        average=optax.incremental_update(variables, state.average, 1 - decay),
+        optimizer=optimizer_state,
+        gradients=optax.tree.zeros_like(state.gradients),
+        updates=state.updates + 1,
+    )
