@@ -7,7 +7,7 @@ _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 
 
 def printable(text: object) -> str:
-    """Text with control characters escaped, so that a user's name or path cannot steer a terminal."""
+    """Text with control characters escaped, so that a name or path cannot steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 

@@ -103,6 +103,8 @@ class TrainOptions(Augmentation):
     """Strength of the L1 penalty on the γ of prunable channels."""
     bias_sparsity: float = 0.0
     """Strength of the L1 penalty on their β."""
+    scale_rate: float = 1.0
+    """Multiplies the learning rate of γ, so that a short sparse run can take γ to zero."""
     residuals: bool = False
     """Count the channels of residual blocks as prunable, which the building paper does not."""
     box_gain: float = 0.05
@@ -126,7 +128,7 @@ class TrainOptions(Augmentation):
         require_within(self, 0, 1, "learning_rate", "final_rate", "warmup_bias_rate")
         require_within(self, 0, 0.9999, "momentum")
         require_within(self, 0, math.inf, "weight_decay", "warmup_epochs")
-        require_within(self, 0, math.inf, "sparsity", "bias_sparsity")
+        require_within(self, 0, math.inf, "sparsity", "bias_sparsity", "scale_rate")
         require_within(self, 0, math.inf, "box_gain", "objectness_gain", "class_gain")
 
     @property

@@ -23,7 +23,7 @@ _RESULTS = "detections.json"
 
 @dataclasses.dataclass(frozen=True)
 class Detection:
-    """An object: its left, top, right and bottom in the upright original's pixels, and its class name."""
+    """An object. The box is left, top, right and bottom, in the upright original's pixels."""
 
     box: tuple[float, float, float, float]
     score: float

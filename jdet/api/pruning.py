@@ -82,8 +82,8 @@ def _report(plan: PruningPlan, parent: Detector, parameters: int) -> None:
     scales = scale_importance(plan.graph, parent.variables)[~plan.keep]
     before = count_parameters(parent.variables)
     say(
-        f"Cut {len(scales):,} channels with |γ| up to {scales.max(initial=0):.3g}: {before:,} parameters "
-        f"became {parameters:,} ({1 - parameters / before:.1%} fewer). The plan is in plan.txt."
+        f"Cut {len(scales):,} channels with |γ| up to {scales.max(initial=0):.3g}: "
+        f"{before:,} parameters became {parameters:,} ({1 - parameters / before:.1%} fewer)."
     )
     if active := np.count_nonzero(scales > _NEGLIGIBLE_SCALE):
         say(

@@ -40,5 +40,6 @@ def print_outcome(run: "Run") -> None:
     text = str(run.best)
     if run.history:
         best = run.history[run.best_epoch - 1]
-        text += f": epoch {best.epoch}, mAP50 {best.map50:.3f}, mAP {best.map:.3f} (val, yolov5 protocol)"
+        text += f": epoch {best.epoch}, mAP50 {best.map50:.3f}, mAP {best.map:.3f}"
+        text += " (val, yolov5 protocol)"
     print(printable(text))

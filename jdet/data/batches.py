@@ -31,7 +31,7 @@ def batch_mesh(batch_size: int) -> Mesh:
 
 
 def default_window(data: DecodedSplit, batch_size: int) -> int:
-    """How many images a device holds: as many as fit an eighth of its memory, or 2 GiB of a CPU's."""
+    """How many images fit in an eighth of a device's memory, or in 2 GiB of a CPU's."""
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     fitting = (memory // 8 if memory else _HOST_POOL_BYTES) // (3 * data.image_size**2)
     return len(data) if fitting >= len(data) else max(fitting // batch_size, 1) * batch_size

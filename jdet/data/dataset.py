@@ -66,16 +66,19 @@ class Split:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Class names, and a reader for each split. A split is read when it is asked for."""
+    """Class names, and a reader for each split. A split is read when first asked for."""
 
     names: tuple[str, ...]
     readers: Mapping[str, Callable[[], Split]]
+    _read: dict[str, Split] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def split(self, name: str) -> Split:
         """Read and check the named split."""
         require(
             name in self.readers, f"the data has no {name!r} split, only {', '.join(self.readers)}"
         )
-        split = self.readers[name]()
+        if name not in self._read:
+            self._read[name] = self.readers[name]()
+        split = self._read[name]
         require(len(split.labels), f"the {name} split has {len(split)} images but no labelled box")
         return split

@@ -44,6 +44,6 @@ def draw_gridmask(
 
 
 def is_hidden_along(position: Array, low: Array, high: Array, period: Array, phase: Array) -> Array:
-    """Whether a coordinate falls in the patch and between stripes. A pixel needs both of its own."""
+    """Whether a coordinate is in the patch and between stripes. A pixel is hidden if both are."""
     cycles = (position + phase) / period
     return (position >= low) & (position < high) & (cycles - jnp.floor(cycles) >= KEPT_RATIO)

@@ -15,7 +15,7 @@ from jdet.data.yolo_labels import read_labels
 from jdet.errors import JdetError, require
 
 _SPLIT_SPELLINGS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
-_UNSET = (None, "", "null", "~", [])
+_UNSET: tuple[object, ...] = (None, "", "null", "~", [])
 _NAMES_FILE = "classes.txt"
 _MAX_CLASSES = 100_000
 

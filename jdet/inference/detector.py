@@ -59,7 +59,7 @@ class Detector:
         suppression: Suppression,
         precision: str = "auto",
     ) -> Callable[[], list[Detections]]:
-        """Start the device on images letterboxed to (batch, height, width); call the result to wait."""
+        """Start on images letterboxed to (batch, height, width). Call the result to wait."""
         batch = np.zeros((*batch_shape, 3), np.uint8)
         offsets = [letterbox(image.pixels, batch[index]) for index, image in enumerate(images)]
         with executing(Execution(dtype=resolve_precision(precision))):

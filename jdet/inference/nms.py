@@ -49,7 +49,7 @@ class _Search(NamedTuple):
     remaining: Array  # (boxes, classes): the scores not yet looked at
     best: Array  # (boxes,): their maximum
     kept: Kept
-    count: Array
+    filled: Array
 
 
 def suppress(decoded: Array, settings: Suppression) -> Kept:
@@ -71,7 +71,7 @@ def suppress(decoded: Array, settings: Suppression) -> Kept:
 
     def is_unfinished(state: tuple[Array, _Search]) -> Array:
         seen, search = state
-        wants_more = (search.best.max(-1) > 0) & (search.count < settings.max_detections)
+        wants_more = (search.best.max(-1) > 0) & (search.filled < settings.max_detections)
         return wants_more.any() & (seen < _MAX_CANDIDATES)
 
     # The loop is outside the vmap: for a finished image another block changes nothing.
@@ -107,10 +107,10 @@ def _take_block(settings: Suppression, xyxy: Array, first_label: Array, search: 
         lambda state: (eligible & ~(beats & state[0][:, None]).any(0), state[0]),
         (eligible, jnp.zeros_like(eligible)),
     )
-    slots = jnp.where(keep, search.count + keep.cumsum() - 1, settings.max_detections)
+    slots = jnp.where(keep, search.filled + keep.cumsum() - 1, settings.max_detections)
     return _Search(
         search.remaining.at[rows].set(left),
         search.best.at[rows].set(left.max(-1)),
         jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), search.kept, block),
-        search.count + keep.sum(),
+        search.filled + keep.sum(),
     )

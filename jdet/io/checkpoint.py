@@ -46,8 +46,8 @@ def save(
     }
     if progress:
         # As one array: Orbax's cost is mostly for each leaf, and this is written every epoch.
-        data = [np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in progress.leaves]
-        trees[_TRAINING] = {"bytes": np.concatenate(data)}
+        data = b"".join(leaf.tobytes() for leaf in progress.leaves) or b"\0"  # Never empty.
+        trees[_TRAINING] = {"bytes": np.frombuffer(data, np.uint8)}
         layout = [[leaf.dtype.name, leaf.shape] for leaf in progress.leaves]
         description[_TRAINING] = {"record": progress.record, "layout": json.dumps(layout)}
     description["sha256"] = {name: fingerprint(tree) for name, tree in trees.items()}

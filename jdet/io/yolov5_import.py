@@ -35,7 +35,7 @@ _STRUCTURE = {
     "MaxPool2d", "Focus", "Upsample", "Concat", "Detect",
 }  # fmt: skip
 # Settings that change the function without changing any weight's shape.
-_SETTINGS = {
+_SETTINGS: dict[str, tuple[str, list[Any]]] = {
     "BatchNorm2d": ("eps", [0.001]),
     "LeakyReLU": ("negative_slope", [0.1]),
     "MaxPool2d": ("kernel_size", [5, 9, 13]),
@@ -55,7 +55,7 @@ def import_yolov5(path: Path) -> Detector:
 
 
 def torch_key(path: tuple[str, ...], version: str = "v6.0") -> str:
-    """The name in a YOLOv5 state dict of a leaf of jdet's variables, given without its collection."""
+    """A leaf's name in a YOLOv5 state dict, from its path in jdet less the collection."""
     part, role, *rest = path
     if part == "head":
         return f"model.{_DETECT}.m.{int(role[1:]) - 3}.{_PARTS.get(rest[0], rest[0])}"
@@ -68,7 +68,7 @@ def torch_key(path: tuple[str, ...], version: str = "v6.0") -> str:
 
 
 def _convert(saved: Any) -> Detector:
-    model = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else saved
+    model: Any = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else saved
     require(isinstance(model, Inert), "it holds no model; a bare state dict names no architecture")
     modules = dict(_modules(model, ""))
     kinds = {name: type(module).__name__ for name, module in modules.items() if name}

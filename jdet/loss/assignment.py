@@ -26,9 +26,9 @@ class Targets(NamedTuple):
 class Positives(NamedTuple):
     """Every pairing of a box, an anchor and a nearby cell, flattened; the real ones are `valid`."""
 
-    index: tuple[Array, Array, Array, Array]  # image, row, column, anchor
+    place: tuple[Array, Array, Array, Array]  # image, row, column, anchor
     label: Array
-    xywh: Array  # In cells, from the corner of the indexed cell.
+    xywh: Array  # In cells, from the corner of that cell.
     valid: Array
 
 
@@ -57,7 +57,7 @@ def assign(targets: Targets, anchors_wh: Array, stride: int, grid: tuple[int, in
     anchor = spread(jnp.arange(len(anchors_wh))[None, None])
     offset = spread((centre[:, None] - cell)[:, :, None])
     return Positives(
-        index=(image, row, column, anchor),
+        place=(image, row, column, anchor),
         label=spread(jnp.asarray(targets.label)[:, None, None]),
         xywh=jnp.concatenate([offset, spread(size[:, None, None])], -1),
         valid=spread(uses_cell[:, :, None] & fits[:, None]),

@@ -55,17 +55,17 @@ def detection_loss(
 
 def _level_terms(logits: Array, targets: Targets, anchors_wh: Array, stride: int) -> Array:
     positives = assign(targets, anchors_wh, stride, (logits.shape[1], logits.shape[2]))
-    predicted = logits[positives.index]
+    predicted = logits[positives.place]
 
     def mean_over_positives(values: Array) -> Array:
         return jnp.where(positives.valid, values, 0).sum() / jnp.maximum(positives.valid.sum(), 1)
 
-    xywh = jnp.concatenate(decode_box(predicted[:, :4], anchors_wh[positives.index[3]]), -1)
+    xywh = jnp.concatenate(decode_box(predicted[:, :4], anchors_wh[positives.place[3]]), -1)
     overlap = complete_iou(xywh, positives.xywh)
 
     # Where two boxes share an anchor and a cell, the larger overlap is the target.
     quality = jnp.where(positives.valid, jax.lax.stop_gradient(overlap), 0)
-    objectness = jnp.zeros(logits.shape[:4]).at[positives.index].max(quality)
+    objectness = jnp.zeros(logits.shape[:4]).at[positives.place].max(quality)
     objectness_loss = sigmoid_binary_cross_entropy(logits[..., 4], objectness).mean()
 
     classes = logits.shape[-1] - BOX_FIELDS

@@ -77,7 +77,7 @@ def score(
     starts = np.searchsorted(labels[order], np.arange(len(names) + 1))
     classes, counts = np.unique(true_labels, return_counts=True)
     curves = [
-        _curves(scores[own], correct[own], count, rules)
+        _curves(scores[own], correct[own], int(count), rules)
         for label, count in zip(classes, counts, strict=True)
         for own in [order[starts[label] : starts[label + 1]]]
     ]

@@ -57,7 +57,7 @@ def _fused(
 
 def _fused_forward(
     x: Array, scale: Array, bias: Array, activation: Activation
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+) -> tuple[tuple[Array, Array, Array], tuple[Array, ...]]:
     output, mean, variance = _fused(x, scale, bias, activation)
     return (output, mean, variance), (x, scale, bias, mean, variance)
 

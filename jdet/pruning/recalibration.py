@@ -13,7 +13,7 @@ from jdet.runtime import compile_tuned
 
 
 def recalibrate(module: nn.Module, variables: Variables, batches: Iterable[jax.Array]) -> Variables:
-    """The variables with each running mean and variance replaced by its average over the batches."""
+    """The variables with each running mean and variance set to its average over the batches."""
 
     def batch_statistics(variables: Variables, images: jax.Array) -> Variables:
         # From zero, one update leaves the batch's own value times 1 - momentum.

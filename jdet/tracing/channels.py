@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from typing import Any
 
 import flax.linen as nn
@@ -25,7 +24,7 @@ class ChannelGroup:
         norms: The module paths of those normalisations. A residual sum joins several.
         channels: The channels' numbers in the graph.
         frozen: Why they cannot be cut, or "".
-        in_residual: Whether they are a residual sum, or lie on a branch that leaves and rejoins one.
+        in_residual: Whether they are a residual sum, or on a branch that leaves and rejoins one.
     """
 
     norms: tuple[LeafPath, ...]
@@ -72,7 +71,7 @@ def channel_graph(module: nn.Module, variables: Variables, *inputs: Any) -> Chan
         path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
         leaves[path] = [labels.fresh(length) for length in leaf.shape]
         if path[1:-1] not in layers:
-            # Other layers check their variables' shapes, and only a kernel's input follows the data.
+            # Other layers check their variables' shapes; only a kernel's input follows the data.
             follows = leaf.ndim - 2 if path[-1] == "kernel" else None
             fixed = [axis for index, axis in enumerate(leaves[path]) if index != follows]
             labels.freeze(fixed, f"{'/'.join(path[1:])} has a fixed width")
@@ -119,19 +118,16 @@ def _groups(
     for channel, its_norms in producers.items():
         members[tuple(its_norms), reasons[channel]].append(channel)
 
+    # A kernel links the first channel that it reads to the first that it writes.
     kernels = [leaf for path, leaf in axes.items() if path[-1] == "kernel" and len(leaf) > 1]
     links = {(int(kernel[-2][0]), int(kernel[-1][0])) for kernel in kernels}
-    neighbours = functools.partial(collections.defaultdict, set)
-    sources, sinks = neighbours(), neighbours()
-    for source, sink in links:
-        sources[sink].add(source)
-        sinks[source].add(sink)
+    on_a_loop = {source for source, sink in links if (sink, source) in links}
     return [
         ChannelGroup(
             its_norms,
             np.array(channels),
             reason,
-            in_residual=len(its_norms) > 1 or bool(sources[channels[0]] & sinks[channels[0]]),
+            in_residual=len(its_norms) > 1 or channels[0] in on_a_loop,
         )
         for (its_norms, reason), channels in members.items()
     ]

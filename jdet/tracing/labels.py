@@ -29,8 +29,11 @@ class Labels:
 
     def join(self, axes: Iterable[Axis]) -> Axis:
         """Tie equally long axes together, position by position, and return one of them."""
-        first, *others = [axis for axis in axes if axis is not None] or [None]
-        self._joined += [np.stack([first, other]) for other in others if other is not first]  # type: ignore[list-item]
+        labelled = [axis for axis in axes if axis is not None]
+        if not labelled:
+            return None
+        first, *others = labelled
+        self._joined += [np.stack([first, other]) for other in others if other is not first]
         return first
 
     def freeze(self, axes: Iterable[Axis], reason: str) -> None:

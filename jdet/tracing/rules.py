@@ -105,7 +105,7 @@ def _transpose(labels: Labels, equation: JaxprEqn, inputs: list[Axes]) -> Axes:
 
 
 def _reduce(labels: Labels, equation: JaxprEqn, inputs: list[Axes]) -> Axes:
-    gone = equation.params.get("axes", equation.params.get("dimensions"))
+    gone = equation.params["dimensions" if equation.primitive.name == "squeeze" else "axes"]
     remaining = [index for index in range(len(inputs[0])) if index not in gone]
     return _carry(labels, equation, inputs[0], dict(enumerate(remaining)))
 

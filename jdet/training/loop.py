@@ -60,7 +60,8 @@ def fit(
     state = jax.device_put(state, NamedSharding(batches.mesh, PartitionSpec()))
     device = batches.mesh.devices.flat[0].device_kind
     say(
-        f"Training on {batches.mesh.size} × {device} in {execution.dtype}, {per_epoch} steps an epoch."
+        f"Training on {batches.mesh.size} × {device} in {execution.dtype}, "
+        f"{per_epoch} steps an epoch."
     )
 
     stream = batches.iterate(range(len(run.history) * per_epoch, options.epochs * per_epoch))

@@ -30,11 +30,14 @@ def make_optimizer(
             optax.add_decayed_weights(decay, _leaves(lambda name: name == "kernel")),
             optax.scale_by_adam(momentum) if is_adam else optax.trace(momentum, nesterov=True),
             optax.masked(optax.scale(-rates.biases), _leaves(lambda name: name == "bias")),
-            optax.masked(optax.scale(-rates.weights), _leaves(lambda name: name != "bias")),
+            optax.masked(optax.scale(-rates.scales), _leaves(lambda name: name == "scale")),
+            optax.masked(
+                optax.scale(-rates.weights), _leaves(lambda name: name not in ("bias", "scale"))
+            ),
         )
 
     return build
 
 
 def _leaves(is_chosen: Callable[[str], bool]) -> Callable[[Any], Any]:
-    return lambda params: path_aware_map(lambda path, _: is_chosen(path[-1]), params)
+    return lambda params: path_aware_map(lambda path, _: is_chosen(str(path[-1])), params)

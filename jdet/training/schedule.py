@@ -16,6 +16,7 @@ class Rates(NamedTuple):
     """One step's settings. They are arguments of the step, so no schedule is compiled into it."""
 
     weights: np.float32
+    scales: np.float32
     biases: np.float32
     momentum: np.float32
     update: np.bool_  # Apply the summed gradients after this batch.
@@ -61,6 +62,7 @@ class Schedule:
         first_momentum = _WARMUP_MOMENTUM if options.optimizer == "sgd" else options.momentum
         return Rates(
             weights=np.float32(self._warm(step, 0, rate)),
+            scales=np.float32(self._warm(step, 0, rate * options.scale_rate)),
             biases=np.float32(self._warm(step, first_bias_rate, rate)),
             momentum=np.float32(self._warm(step, first_momentum, options.momentum)),
             update=self._updates[step],

@@ -12,7 +12,7 @@ from flax.traverse_util import path_aware_map
 def bn_scales(params: Any) -> Any:
     """A mask that selects γ: each leaf called "scale" in a layer called "bn" or "BatchNorm_*"."""
 
-    def is_scale(path: tuple[str, ...], _: Any) -> bool:
+    def is_scale(path: tuple[Any, ...], _: Any) -> bool:
         layer = path[-2] if len(path) > 1 else ""
         return path[-1] == "scale" and (layer == "bn" or layer.startswith("BatchNorm"))
 

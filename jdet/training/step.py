@@ -43,14 +43,13 @@ Step = Callable[[TrainState, Array, Targets, Rates], tuple[TrainState, Array]]
 def initial_state(
     variables: Variables, optimizer: Optimizer, rates: Rates, seed: int
 ) -> TrainState:
-    """The state before the first step, on the host. No two leaves share memory, as donation needs."""
-    params, count = variables["params"], np.zeros((), np.int32)
+    """The state before the first step, on the host. No leaves share memory, as donation needs."""
+    params, count = variables["params"], jnp.zeros((), jnp.int32)
     optimizer_state = jax.jit(lambda params: optimizer(rates).init(params))(params)
     key = jax.random.key_data(jax.random.key(seed, impl="rbg"))
     zeros = jax.tree.map(np.zeros_like, params)
-    return jax.tree.map(
-        np.array, TrainState(variables, variables, optimizer_state, zeros, count, count, key)
-    )  # type: ignore[arg-type]
+    state = TrainState(variables, variables, optimizer_state, zeros, count, count, key)
+    return jax.tree.map(np.array, state)
 
 
 def make_step(

@@ -1,0 +1,66 @@
+"""jdet's side of `benchmarks.steps`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jdet
+from benchmarks.workload import CLASSES, labelled_batch, run_job
+from jdet.boxes import xywh_to_xyxy
+from jdet.data.batches import batch_mesh
+from jdet.loss import Gains, Targets, detection_loss
+from jdet.models import YOLOv5, decode, preset
+from jdet.models.variables import initialize
+from jdet.nn import Execution, executing
+from jdet.options import TrainOptions
+from jdet.runtime import compile_tuned, resolve_precision
+from jdet.training.optimizer import make_optimizer
+from jdet.training.schedule import Schedule
+from jdet.training.step import initial_state, make_step
+
+
+def _training_step(model: str, size: int, batch: int) -> Callable[[], Any]:
+    config, options, mesh = preset(model, CLASSES), TrainOptions(accumulate=1), batch_mesh(1)
+    optimizer, rates = make_optimizer(options), Schedule(options, 1)(1)
+    loss = functools.partial(detection_loss, config=config, gains=Gains().scaled(config, size))
+    step = make_step(
+        YOLOv5(config), loss, optimizer, mesh, Execution(dtype=resolve_precision("auto"))
+    )
+    images, rows = labelled_batch(batch, size)
+    image, label = rows[:, :2].T.astype(np.int32)
+    targets = Targets(image, label, xywh_to_xyxy(rows[:, 2:] * size), np.ones(len(rows), bool))
+    state = initial_state(initialize(config), optimizer, rates, seed=0)
+    state, images, targets = jax.device_put(
+        (state, images, targets), NamedSharding(mesh, PartitionSpec())
+    )
+
+    def call() -> None:
+        nonlocal state
+        state, terms = step(state, images, targets, rates)
+        terms.block_until_ready()
+
+    return call
+
+
+def _inference(model: str, size: int, batch: int) -> Callable[[], Any]:
+    config = preset(model, CLASSES)
+    inputs = jax.device_put((initialize(config), labelled_batch(batch, size)[0]))
+    network: Any = YOLOv5(config)
+    forward = compile_tuned(lambda *inputs: decode(network.apply(*inputs), config))
+    execution = Execution(dtype=resolve_precision("auto"))
+
+    def call() -> None:
+        with executing(execution):
+            forward(*inputs).block_until_ready()
+
+    return call
+
+
+if __name__ == "__main__":
+    jdet.configure()
+    jax.config.update("jax_enable_compilation_cache", False)
+    run_job(_training_step, _inference)

@@ -1,0 +1,75 @@
+import jax
+import numpy as np
+from flax.traverse_util import path_aware_map
+from PIL import Image
+
+from jdet.inference import Detector
+from jdet.models import ModelConfig
+from jdet.models.config import COCO_ANCHORS
+from jdet.models.variables import variable_shapes
+
+TINY = ModelConfig(depth=0.33, width=0.125, classes=5, levels=(3, 4), anchors=COCO_ANCHORS[:2])
+TINY_TRAINING = {"image_size": 64, "epochs": 3, "batch_size": 8, "accumulate": 3}
+
+
+def random_like(shapes, seed=0):
+    """Variables in which every value matters, at sizes that keep activations near 1."""
+    random = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        if path[-1] in ("scale", "var"):
+            return random.uniform(0.5, 1.5, leaf.shape).astype(np.float32)
+        spread = 1.5 / np.sqrt(np.prod(leaf.shape[:-1])) if path[-1] == "kernel" else 0.3
+        return random.normal(0, spread, leaf.shape).astype(np.float32)
+
+    return path_aware_map(draw, shapes)
+
+
+def random_variables(module, x, seed=0):
+    return random_like(jax.eval_shape(module.init, jax.random.key(0), x), seed)
+
+
+def random_detector(config=TINY, names=None, seed=0):
+    names = tuple(names or "abcdefghij"[: config.classes])
+    return Detector(config, random_like(variable_shapes(config), seed), names, 64)
+
+
+def random_images(*shape, seed=0):
+    return np.random.default_rng(seed).random(shape, np.float32)
+
+
+def random_boxes(random, count, extent=100.0):
+    corner = random.uniform(0, 0.7 * extent, (count, 2))
+    return np.hstack([corner, corner + random.uniform(0.05, 0.3, (count, 2)) * extent]).astype(
+        np.float32
+    )
+
+
+def naive_iou(a, b):
+    width, height = min(a[2], b[2]) - max(a[0], b[0]), min(a[3], b[3]) - max(a[1], b[1])
+    shared = max(width, 0) * max(height, 0)
+    return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
+
+
+def assert_trees_close(actual, expected, tolerance=1e-4):
+    """Each leaf agrees to within `tolerance` of its largest value."""
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(
+            got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max() + 1e-7
+        )
+
+
+def write_files(root, files):
+    """Write text, bytes, or (for None) a small image, at each relative path."""
+    for index, (name, content) in enumerate(files.items()):
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if content is None:
+            Image.new("RGB", (40, 30), (10 * index % 256, 90, 200)).save(path)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,63 @@
+import json
+
+import chex
+import pytest
+
+import jdet
+from tests.helpers import random_detector, snapshot, write_files
+
+
+@pytest.fixture
+def saved(tmp_path):
+    jdet.save(random_detector(names=["no", "탑", "[b]", "d", "e"]), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def edit_description(folder, **changes):
+    path = folder / "checkpoint.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_checkpoint_opens_whole_after_a_move(saved, tmp_path):
+    loaded, original = jdet.load(saved.rename(tmp_path / "moved")), random_detector()
+    assert (loaded.config, loaded.image_size) == (original.config, 64)
+    assert loaded.names == ("no", "탑", "[b]", "d", "e")
+    chex.assert_trees_all_equal(loaded.variables, original.variables)
+
+
+def test_a_save_cut_off_between_its_renames_loses_nothing(saved):
+    saved.rename(saved.with_name(".model.previous"))
+    assert jdet.load(saved).names[1] == "탑"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:100], lambda data: data[:99_000] + bytes(9000) + data[108_000:]]
+)
+def test_damaged_arrays_are_noticed(saved, damage):
+    largest = max(snapshot(saved).items(), key=lambda item: len(item[1]))[0]
+    largest.write_bytes(damage(largest.read_bytes()))
+    with pytest.raises(jdet.JdetError, match="damaged"):
+        jdet.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"format": 2}, "upgrade jdet"),
+        ({"format": "x"}, "damaged"),
+        ({"names": ["a"]}, "damaged"),
+        ({"config": {"depth": 1, "width": 1}}, "do not fit"),
+        ({"sha256": {"variables": "0"}}, "checksum"),
+    ],
+)
+def test_an_altered_description_is_noticed(saved, changes, cause):
+    edit_description(saved, **changes)
+    with pytest.raises(jdet.JdetError, match=cause):
+        jdet.load(saved)
+
+
+def test_saving_never_replaces_a_folder_of_other_files(tmp_path):
+    before = snapshot(write_files(tmp_path, {"notes.txt": "mine"}))
+    with pytest.raises(jdet.JdetError, match="left alone"):
+        jdet.save(random_detector(), tmp_path)
+    assert snapshot(tmp_path) == before

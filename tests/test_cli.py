@@ -1,0 +1,126 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+import jdet
+from jdet.cli import main
+from tests.helpers import random_detector, snapshot, write_files
+
+
+@pytest.fixture
+def run(capsys):
+    """Run a command line; returns its status, standard output and standard error."""
+
+    def run(line):
+        capsys.readouterr()
+        try:
+            main(shlex.split(line))
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+def test_help_does_not_import_jax():
+    program = "import sys, jdet.cli; assert 'jax' not in sys.modules; jdet.cli.main(['--help'])"
+    assert b"prune" in subprocess.check_output([sys.executable, "-c", program])
+
+
+def test_info(run):
+    assert json.loads(run("info yolov5s-v5.0 --classes 5 --json")[1])["parameters"] == 7_074_330
+    assert "1,872,157" in run("info yolov5n")[1]
+
+
+def test_train_then_prune(run, trained, scenes, tmp_path):
+    line = f"train --data {scenes} --weights {trained.best} --out {tmp_path}/a"
+    line += " --epochs 1 --batch-size 8 --accumulate 3"
+    status, out, err = run(line)
+    assert status == 0 and f"{tmp_path}/a/best: epoch 1" in out
+    assert "carried 39 of 39" in err and "5 classes with the same name" in err
+    assert "already finished" in run(line)[2]
+    status, _, err = run(
+        f"prune {tmp_path}/a/best --data {scenes} --ratio 0.5 --epochs 0 "
+        f"--rank-bias --out {tmp_path}/b"
+    )
+    assert status == 0 and "train with more --sparsity" in err
+    assert jdet.info(tmp_path / "b/best").parameters < 0.7 * jdet.info(trained.best).parameters
+
+
+def test_eval(run, trained, scenes):
+    scores = json.loads(run(f"eval {trained.best} --data {scenes} --json")[1])
+    assert scores["protocol"] == "coco" and {"map", "precision", "recall"} < scores.keys()
+    assert scores["map50"] == pytest.approx(
+        sum(c["ap50"] for c in scores["per_class"]) / len(scores["per_class"])
+    )
+    table = run(f"eval {trained.best} --data {scenes} --protocol yolov5")[1]
+    assert "yolov5 protocol" in table and "clock tower" in table
+
+
+def test_predict_goes_on_past_a_bad_image_and_overwrites_nothing(run, tmp_path):
+    jdet.save(random_detector(names=["[red]\x1b[2J"] * 5), tmp_path / "model")
+    photos = write_files(
+        tmp_path / "photos", {"a/x.jpg": None, "b/x.jpg": None, "b/x.png": None, "bad.jpg": "?"}
+    )
+    line = f"predict {tmp_path}/model {photos} --confidence 0.01 --out {tmp_path}/out"
+    status, out, err = run(f"{line} --json")
+    assert status == 1 and "bad.jpg" in err
+    *good, bad = json.loads(out)
+    assert bad["detections"] == [] and "bad.jpg" in bad["error"]
+    for prediction in good:
+        assert prediction.keys() == {"image", "detections"} and prediction["detections"]
+        assert all(
+            0 <= d["box"][0] <= d["box"][2] <= 40 and d["score"] > 0.01
+            for d in prediction["detections"]
+        )
+    with Image.open(tmp_path / "out/b/x.png.jpg") as drawn:
+        assert drawn.size == (40, 30)
+
+    before = snapshot(tmp_path)
+    assert "left alone" in run(line)[2]
+    assert "left alone" in run(f"predict {tmp_path}/model {photos}/a --out {photos}/a")[2]
+    assert snapshot(tmp_path) == before
+    assert r"[red]\x1b[2J" in run(f"predict {tmp_path}/model {photos}/a --confidence 0.01")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train --data {tmp}/gone --out {out}", "gone does not exist"),
+        ("train --data {bad} --out {out}", "0001.txt:1: class '9'"),
+        ("train --data {data} --out {out} --weights {tmp}/gone.pt", "gone.pt does not exist"),
+        ("train --data {data} --out {out} --model yolov9", "unknown model"),
+        ("train --data {data} --out {out} --activation gelu", "unknown activation"),
+        ("train --data {data} --out {out} --optimizer lion", "unknown optimizer"),
+        ("train --data {data} --out {out} --epochs many", "--epochs"),
+        ("train --data {data} --out {out} --epochs 0", "at least 1"),
+        ("train --data {data} --out {out} --sparsity nan", "sparsity must be"),
+        ("train --data {data} --out {out} --image-size 100", "multiple of 32"),
+        ("train --data {data} --out {data}", "is a file"),
+        ("train --data {data} --out {out} --colour red", "--colour"),
+        ("eval {model} --data {data} --protocol voc", "unknown protocol"),
+        ("eval {model} --data {data} --split test", "no 'test' split"),
+        ("eval {model}/.. --data {data}", "did you mean"),
+        ("eval {data} --data {data}", "is damaged, or is not"),
+        ("predict {model} {tmp}/gone.jpg", "gone.jpg does not exist"),
+        ("predict {model} {bad} --confidence 25", "confidence must be"),
+        ("prune {model} --data {data} --ratio 1 --out {out}", "ratio must be"),
+        ("info yolov5z", "neither a path nor a preset"),
+        ("info yolov5n --classes 0", "at least one class"),
+    ],
+)
+def test_bad_input_gets_one_line(run, trained, scenes, tmp_path, line, cause):
+    bad = write_files(
+        shutil.copytree(scenes.parent, tmp_path / "bad"), {"labels/val/0001.txt": "9 .5 .5 .1 .1"}
+    )
+    status, out, err = run(
+        line.format(tmp=tmp_path, out=tmp_path / "out", data=scenes, bad=bad, model=trained.best)
+    )
+    assert status != 0 and not out
+    assert len(err.splitlines()) == 1 and cause in err
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,81 @@
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jdet.boxes import complete_iou
+from jdet.loss import Gains, Targets, detection_loss
+from jdet.models import preset
+from tests.helpers import TINY, random_boxes
+
+HEIGHT, WIDTH = 64, 96
+
+
+def cross_entropy(logit, target):
+    return np.logaddexp(0, logit) - logit * target
+
+
+def naive_terms(logits, targets, config):
+    """The published rules, one positive at a time."""
+    terms = np.zeros(3)
+    for level, stride, anchors, balance in zip(
+        logits, config.strides, config.anchors, (4, 1), strict=True
+    ):
+        rows, columns = level.shape[1:3]
+        objectness, boxes, classes = np.zeros(level.shape[:4]), [], []
+        for (image, label, xyxy, valid), anchor in itertools.product(
+            zip(*targets, strict=True), range(3)
+        ):
+            (x, y), size = (xyxy[:2] + xyxy[2:]) / 2 / stride, (xyxy[2:] - xyxy[:2]) / stride
+            prior = np.array(anchors[anchor]) / stride
+            if not valid or max(*(size / prior), *(prior / size)) >= 4:
+                continue
+            cells = [(int(x), int(y))]
+            cells += [(int(x) - 1, int(y))] * int(x % 1 < 0.5 and x > 1)
+            cells += [(int(x), int(y) - 1)] * int(y % 1 < 0.5 and y > 1)
+            cells += [(int(x) + 1, int(y))] * int(x % 1 > 0.5 and columns - x > 1)
+            cells += [(int(x), int(y) + 1)] * int(y % 1 > 0.5 and rows - y > 1)
+            for column, row in cells:
+                place = (image, row, column, anchor)
+                doubled = 2 / (1 + np.exp(-level[place][:4]))
+                predicted = jnp.asarray([*(doubled[:2] - 0.5), *(doubled[2:] ** 2 * prior)])
+                overlap = float(complete_iou(predicted, jnp.asarray([x - column, y - row, *size])))
+                objectness[place] = max(objectness[place], overlap)
+                boxes.append(1 - overlap)
+                classes.append(
+                    cross_entropy(level[place][5:], np.arange(config.classes) == label).mean()
+                )
+        objectness_term = balance * cross_entropy(level[..., 4], objectness).mean()
+        terms += [
+            np.mean(boxes or 0),
+            objectness_term,
+            np.mean(classes or 0) * (config.classes > 1),
+        ]
+    return terms
+
+
+@pytest.mark.parametrize(("classes", "boxes"), [(5, 12), (1, 12), (5, 0)])
+def test_loss_against_a_loop(classes, boxes):
+    random, config = np.random.default_rng(classes), dataclasses.replace(TINY, classes=classes)
+    logits = [
+        random.normal(size=(2, HEIGHT // s, WIDTH // s, 3, 5 + classes)).astype(np.float32)
+        for s in (8, 16)
+    ]
+    valid = np.arange(16) < boxes
+    xyxy = random_boxes(random, 16, 1) * np.float32([WIDTH, HEIGHT] * 2) * valid[:, None]
+    xyxy[1] = xyxy[0] * 1.02  # Two boxes in one cell.
+    targets = Targets(np.arange(16) // 2 % 2, random.integers(classes, size=16), xyxy, valid)
+    loss = jax.jit(jax.value_and_grad(detection_loss, has_aux=True), static_argnums=2)
+    (total, terms), gradients = loss(logits, targets, config, Gains(1, 2, 3))
+    expected = naive_terms(logits, targets, config) * [1, 2, 3]
+    np.testing.assert_allclose(terms, expected, rtol=1e-4)
+    assert total == pytest.approx(2 * expected.sum(), rel=1e-4)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def test_gains_scale_with_levels_classes_and_size():
+    assert Gains().scaled(preset("yolov5n"), 640) == Gains()
+    assert Gains().scaled(TINY, 320) == pytest.approx((0.075, 0.375, 0.046875))

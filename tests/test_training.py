@@ -1,0 +1,237 @@
+import csv
+import dataclasses
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import chex
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh
+
+import jdet
+from jdet.data.batches import BATCH_AXIS, batch_mesh
+from jdet.loss import Gains, Targets, detection_loss
+from jdet.models.variables import example_images
+from jdet.nn import Conv, ConvBlock, Execution
+from jdet.options import TrainOptions
+from jdet.pruning import prunable_groups, scale_importance
+from jdet.tracing import channel_graph
+from jdet.training import Run, loop
+from jdet.training.optimizer import make_optimizer
+from jdet.training.schedule import Rates
+from jdet.training.step import initial_state, make_step
+from tests.helpers import (
+    TINY,
+    TINY_TRAINING,
+    assert_trees_close,
+    random_detector,
+    random_images,
+    random_variables,
+    snapshot,
+    write_files,
+)
+
+RATES = Rates(*np.float32([0.1, 0.1, 0.1, 0.9]), np.True_)
+
+
+class Small(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        return Conv(2)(ConvBlock(4)(x, train))
+
+
+def check_step_on(mesh):
+    """Two accumulated steps against gradients taken one device's share at a time."""
+    module, batches = Small(), [random_images(4, 4, 4, 3, seed=seed) for seed in range(2)]
+    variables, targets = random_variables(module, batches[0]), np.zeros(4)
+
+    def loss(outputs, _):
+        return (outputs**2).sum(), outputs.sum()[None]
+
+    def optimizer(rates):
+        return optax.sgd(rates.weights)
+
+    def gradient(images):
+        def total(params):
+            return loss(
+                module.apply({**variables, "params": params}, images, True, mutable="batch_stats")[
+                    0
+                ],
+                None,
+            )[0]
+
+        return jax.jit(jax.grad(total))(variables["params"])
+
+    step = make_step(module, loss, optimizer, mesh, Execution())
+    state, _ = step(
+        initial_state(variables, optimizer, RATES, 0),
+        batches[0],
+        targets,
+        RATES._replace(update=np.False_),
+    )
+    chex.assert_trees_all_equal(state.variables["params"], variables["params"])
+    state, _ = step(state, batches[1], targets, RATES)
+
+    gradients = [gradient(share) for images in batches for share in np.split(images, mesh.size)]
+    expected = jax.tree.map(lambda p, *parts: p - 0.1 * sum(parts), variables["params"], *gradients)
+    assert_trees_close(state.variables["params"], expected)
+    decay = 0.9999 * (1 - np.exp(-1 / 2000))
+    assert_trees_close(
+        state.average, optax.incremental_update(variables, state.variables, decay), 1e-6
+    )
+    means = [
+        (images @ variables["params"]["ConvBlock_0"]["conv"]["kernel"][0, 0]).mean((0, 1, 2))
+        for images in batches
+    ]
+    old, new = (v["batch_stats"]["ConvBlock_0"]["bn"]["mean"] for v in (variables, state.variables))
+    assert_trees_close(new, 0.97**2 * old + 0.97 * 0.03 * means[0] + 0.03 * means[1])
+
+
+def test_accumulation_update_and_ema():
+    check_step_on(batch_mesh(1))
+
+
+def test_two_devices_sum_gradients_and_share_out_boxes(scenes):
+    program = f"""
+import numpy as np
+from jdet.data import decode_split, load_dataset
+from jdet.data.batches import Batches
+from jdet.options import Augmentation
+from tests.test_training import check_step_on
+
+batches = Batches(decode_split(load_dataset({str(scenes)!r}).split("train"), 64), Augmentation(), 8)
+assert batches.mesh.size == 2
+check_step_on(batches.mesh)
+((_, targets),) = batches.iterate(range(1))
+image, _, xyxy, valid = map(np.asarray, targets)
+device = np.arange(len(valid)) * 2 // len(valid)
+planned = batches.plan(0)[1]
+assert np.array_equal((image + 4 * device)[valid], planned.image)
+assert np.array_equal(xyxy[valid], planned.xyxy)
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def test_the_gpu_path_matches_the_plain_one_and_lowers_for_cuda(monkeypatch):
+    detector, images = random_detector(), random_images(2, 32, 32, 3)
+    with jdet.nn.executing(jdet.nn.PLAIN):
+        expected = jax.jit(detector.network.apply)(detector.variables, images)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_trees_close(jax.jit(detector.network.apply)(detector.variables, images), expected)
+
+    optimizer = make_optimizer(TrainOptions())
+    loss = functools.partial(detection_loss, config=TINY, gains=Gains())
+    mesh = Mesh(np.array(jax.devices()[:1]), (BATCH_AXIS,))
+    step = make_step(detector.network, loss, optimizer, mesh, Execution(dtype="bfloat16"))
+    targets = Targets(
+        np.zeros(8, int), np.zeros(8, int), np.zeros((8, 4), np.float32), np.zeros(8, bool)
+    )
+    state = initial_state(detector.variables, optimizer, RATES, 0)
+    exported = jax.export.export(step, platforms=["cuda"])(state, images, targets, RATES)
+    assert "bf16" in exported.mlir_module()
+
+
+def test_a_run_writes_its_files(trained):
+    with (trained.folder / "results.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["epoch"] for row in rows] == ["1", "2", "3"]
+    assert float(rows[-1]["box_loss"]) == pytest.approx(trained.history[-1].box_loss, rel=1e-5)
+    assert jdet.load(trained.last).names[2] == "clock tower"
+    assert jdet.load(trained.best).image_size == 64
+
+
+def test_a_stopped_run_resumes_to_the_same_bits(trained, scenes, tmp_path, monkeypatch):
+    save = Run.save
+
+    def save_then_stop(run, *arguments):
+        save(run, *arguments)
+        if len(run.history) == 2:  # With gradients summed but not yet applied.
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Run, "save", save_then_stop)
+    with pytest.raises(KeyboardInterrupt):
+        jdet.train(scenes, out=tmp_path, model=TINY, **TINY_TRAINING)
+    resumed = jdet.train(scenes, out=tmp_path, model=TINY, **TINY_TRAINING)
+    assert [epoch[:-1] for epoch in resumed.history] == [epoch[:-1] for epoch in trained.history]
+    chex.assert_trees_all_equal(
+        jdet.load(resumed.last).variables, jdet.load(trained.last).variables
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"seed": 1}, "seed was 0, not 1"),
+        ({"activation": "mish"}, "activation was silu"),
+        ({"model": "yolov5n"}, "other model"),
+    ],
+)
+def test_other_settings_are_refused_and_nothing_changes(trained, scenes, changes, cause):
+    before = snapshot(trained.folder)
+    with pytest.raises(jdet.JdetError, match=cause):
+        jdet.train(scenes, out=trained.folder, **{"model": TINY, **TINY_TRAINING, **changes})
+    assert snapshot(trained.folder) == before
+
+
+def test_edited_labels_are_other_settings(trained, scenes, tmp_path):
+    copy = write_files(
+        shutil.copytree(scenes.parent, tmp_path / "copy"), {"labels/train/0000.txt": ""}
+    )
+    with pytest.raises(jdet.JdetError, match="other data"):
+        jdet.train(copy, out=trained.folder, model=TINY, **TINY_TRAINING)
+
+
+def test_a_folder_with_another_tools_results_is_refused(scenes, tmp_path):
+    with pytest.raises(jdet.JdetError, match=r"already holds results\.csv"):
+        jdet.train(scenes, out=write_files(tmp_path, {"results.csv": "mine"}), model=TINY)
+
+
+def test_early_stopping_counts_from_the_best_epoch(scenes, tmp_path, monkeypatch):
+    fitness = iter([0.1, 0.3, 0.3, 0.2, 0.1, 0.9])
+    scores = jdet.metrics.Scores("yolov5", 0, 0, 0, 0, 0, ())
+    monkeypatch.setattr(
+        loop, "evaluate_split", lambda *_: dataclasses.replace(scores, map=next(fitness))
+    )
+    run = jdet.train(
+        scenes, out=tmp_path, model=TINY, **TINY_TRAINING | {"epochs": 9, "patience": 2}
+    )
+    assert (len(run.history), run.best_epoch) == (5, 3)
+
+
+def test_a_diverged_epoch_is_not_saved(trained, scenes, tmp_path):
+    broken = jdet.load(trained.best)
+    broken.variables["params"]["head"]["p3"]["bias"][:] = np.nan
+    with pytest.raises(jdet.JdetError, match="diverged in epoch 1"):
+        jdet.train(scenes, out=tmp_path, weights=broken, **TINY_TRAINING)
+    assert not snapshot(tmp_path)
+
+
+def test_sparse_training_collapses_the_prunable_scales_only(trained, scenes, tmp_path):
+    options = {
+        "optimizer": "adam",
+        "sparsity": 0.05,
+        "scale_rate": 100,
+        "epochs": 10,
+        "batch_size": 8,
+    }
+    run = jdet.train(
+        scenes, out=tmp_path, weights=trained.best, activation="rrelu", patience=1, **options
+    )
+    assert run.best_epoch >= 9
+    sparse = jdet.load(run.best)
+    graph = channel_graph(sparse.network, sparse.variables, example_images())
+    scales = scale_importance(graph, sparse.variables)
+    assert (
+        np.quantile(scales[np.concatenate([g.channels for g in prunable_groups(graph)])], 0.7)
+        < 0.15
+    )
+    assert (
+        np.median(scales[np.concatenate([g.channels for g in graph.groups if g.in_residual])]) > 0.7
+    )

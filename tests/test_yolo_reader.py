@@ -1,0 +1,172 @@
+import numpy as np
+import pytest
+
+from jdet import JdetError
+from jdet.data import load_dataset
+from jdet.data.text import Repairs
+from jdet.data.yolo_labels import read_labels
+from tests.helpers import write_files
+
+NAMES = ["tower", "old bridge", "gate", "arch"]
+ROW = "1 0.5 0.5 0.2 0.4\n"
+CLEAN = [[1, 0.4, 0.3, 0.6, 0.7], [3, 0, 0, 0.5, 0.25]]
+
+
+def rows_of(tmp_path, text):
+    return read_labels(write_files(tmp_path, {"a.txt": text}) / "a.txt", NAMES, Repairs())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 0.5 0.5 0.2 0.4\n3 0.25 0.125 0.5 0.25\n",
+        "\ufeff1\t.5\t.5\t.2\t.4\r\n\r\n  3.0 0.25 1.25e-1 0.5 0.25",
+        "1 0.5 0.5 0.2 0.4\r3 0.25 0.125 0.5 0.25\r",
+        "1,0.5,0.5,0.2,0.4,\n,,,,\n3, 0.25, 0.125, 0.5, 0.25\n",
+        "1 0,5 0,5 0,2 0,4\n3;0,25;0,125;0,5;0,25\n",
+        "old bridge 0.5 0.5 0.2 0.4\narch 0.25 0.125 0.5 0.25\n",
+        "1 0.4 0.3 0.6 0.5 0.5 0.7\n3 0.25 0.125 0.5 0.25\n",
+        f"{ROW}{ROW}2 0.5 0.5 0 0.1\n3 0.23 0.125 0.54 0.25\n",
+    ],
+)
+def test_rows_as_people_write_them(tmp_path, text):
+    np.testing.assert_allclose(rows_of(tmp_path, text), CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("1 320 240 50 60", "not pixels"),
+        ("4 0.5 0.5 0.2 0.2", "class '4'"),
+        ("-1 0.5 0.5 0.2 0.2", "class '-1'"),
+        ("1.5 0.5 0.5 0.2 0.2", "class '1.5'"),
+        ("castle 0.5 0.5 0.2 0.2", "class 'castle'"),
+        ("1 0.5 0.5 0.2", "4 fields"),
+        ("1 0.5 0.5 0.2 0.2 0.9", "6 fields"),
+        ("1 0.5 nan 0.2 0.2", "not a number"),
+        ("1 0.5 0.5 -0.2 0.2", "negative"),
+        ("1,0,5,0,5,0,2,0,4", "decimal commas"),
+        ("1,0.5,,0.2,0.4", "not a number"),
+    ],
+)
+def test_bad_rows_name_file_line_and_cause(tmp_path, row, cause):
+    with pytest.raises(JdetError, match=rf"a\.txt:2: .*{cause}"):
+        rows_of(tmp_path, ROW + row)
+
+
+def test_other_encodings_are_named(tmp_path):
+    with pytest.raises(JdetError, match="not UTF-8"):
+        rows_of(tmp_path, ROW.encode("utf-16"))
+
+
+def test_garbled_rows_give_valid_boxes_or_a_clear_error(tmp_path):
+    random, accepted = np.random.default_rng(0), 0
+    for _ in range(500):
+        text = list(ROW * 2)
+        for place in random.integers(len(text), size=random.integers(1, 4)):
+            text[place] = random.choice(list("0159.,;-e \t\n\0x٣"))
+        try:
+            rows = rows_of(tmp_path, "".join(text))
+        except JdetError:
+            continue
+        accepted += 1
+        assert all(
+            c in range(4) and 0 <= x0 < x1 <= 1 and 0 <= y0 < y1 <= 1 for c, x0, y0, x1, y1 in rows
+        )
+    assert accepted > 10
+
+
+@pytest.mark.parametrize(
+    ("description", "image", "label", "more"),
+    [
+        ("val: images/val", "images/val/a.jpg", "labels/val/a.txt", {}),
+        ("val: ../valid/images", "valid/images/a.jpg.jpg", "valid/labels/a.jpg.txt", {}),
+        ("path: my set\nval: [images]", "my set/images/사진 1.JPG", "my set/labels/사진 1.txt", {}),
+        ("path: /gone\nvalid: images\\v", "images/v/a.png", "labels/v/a.TXT", {}),
+        ("val: images/x/images", "images/x/images/a.jpg", "images/x/labels/a.txt", {}),
+        (
+            "val: images",
+            "images/a.jpg",
+            "images/a.txt",
+            {"images/classes.txt": "x\ny", "images/._a.jpg": "x"},
+        ),
+        (
+            "val: lists/v.txt",
+            "images/a.jpg",
+            "labels/a.txt",
+            {"lists/v.txt": "./images/a.jpg\r\n\r\n"},
+        ),
+        ("val: images\ntest:\ndownload: exit 1", "images/a.jpg", "labels/a.txt", {}),
+    ],
+)
+def test_layouts(tmp_path, description, image, label, more):
+    root = write_files(
+        tmp_path / "set",
+        {"data.yaml": f"{description}\nnames: [x, y]", image: None, label: ROW, **more},
+    )
+    for entry in (root, root / "data.yaml"):
+        split = load_dataset(entry).split("val")
+        assert split.images == (root / image,)
+        np.testing.assert_allclose(split.xyxy, [CLEAN[0][1:]])
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("names: [no, on, 02146]  # 이름", ("no", "on", "02146")),
+        (
+            "names: {" + ", ".join(f'"{i}": c{i}' for i in sorted(map(str, range(11)))) + "}",
+            tuple(f"c{i}" for i in range(11)),
+        ),
+        ("nc: 2", ("0", "1")),
+    ],
+)
+def test_names(tmp_path, text, names):
+    assert load_dataset(write_files(tmp_path, {"data.yaml": f"val: x\n{text}"})).names == names
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("val: [", "not valid YAML"),
+        ("just words", "not a data.yaml"),
+        ("val: images", "names must be"),
+        ("val: images\nnc: 3\nnames: [a]", "nc is 3"),
+        ("val: images\nnames: {1: a}", "numbered 0"),
+        ("val: gone\nnames: [a]", "gone does not exist"),
+        ("val: images\nnames: [a]", "no labelled box"),
+        ("test: images\nnames: [a]", "no 'val' split"),
+    ],
+)
+def test_bad_descriptions(tmp_path, text, cause):
+    with pytest.raises(JdetError, match=cause):
+        load_dataset(write_files(tmp_path, {"data.yaml": text, "images/a.jpg": None})).split("val")
+
+
+def test_backgrounds_and_repairs_are_counted_once(tmp_path, capsys):
+    files = {
+        "data.yaml": "val: images\nnames: [x, y]",
+        "labels/a.txt": ROW * 3,
+        "labels/b.txt": "",
+        "labels/z.txt": ROW,
+    }
+    dataset = load_dataset(write_files(tmp_path, files | {f"images/{n}.jpg": None for n in "abc"}))
+    assert (
+        dataset.split("val").starts.tolist() == dataset.split("val").starts.tolist() == [0, 1, 1, 1]
+    )
+    duplicates, backgrounds, orphans = capsys.readouterr().err.splitlines()
+    assert "dropped: 2" in duplicates and "a.txt:2" in duplicates
+    assert "background: 2" in backgrounds and "z.txt" in orphans
+
+
+def test_a_flat_folder_gets_a_stratified_val_split_with_copies_together(tmp_path, capsys):
+    files = {"classes.txt": "x\r\ny\r\n"} | {f"{index}.png": None for index in range(20)}
+    write_files(tmp_path, files | {f"{n}.txt": f"{n % 2} .5 .5 .2 .2" for n in range(20)})
+    for file in list(tmp_path.glob("[0-9]*")):
+        file.with_name(f"copy-{file.name}").write_bytes(file.read_bytes())
+    dataset = load_dataset(tmp_path)
+    train, val = dataset.split("train"), dataset.split("val")
+    assert dataset.names == ("x", "y") and len(train) == 32
+    assert np.bincount(val.labels).tolist() == [4, 4]
+    assert not {p.read_bytes() for p in train.images} & {p.read_bytes() for p in val.images}
+    assert "holding out 8 of 40" in capsys.readouterr().err
