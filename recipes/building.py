@@ -49,8 +49,8 @@ PAPER_SCORES: dict[tuple[str, float], dict[str, Any]] = {
 }
 
 PAPER_SIZES = {"model": "yolov5s-v5.0", "image_size": 640, "epochs": 100, "fine_tune_epochs": 10}
-MINIATURE_SIZES = {"model": "yolov5n", "image_size": 96, "epochs": 8, "fine_tune_epochs": 3}
-MINIATURE_OPTIONS = {"learning_rate": 0.003, "accumulate": 1, "warmup_epochs": 1, "scale": 0.25}
+MINIATURE_SIZES = {"model": "yolov5n", "image_size": 96, "epochs": 6, "fine_tune_epochs": 2}
+MINIATURE_OPTIONS = {"learning_rate": 0.002, "accumulate": 1, "warmup_epochs": 1, "scale": 0.25}
 MINIATURE_SCENES = {"train": 1120, "val": 64, "test": 64}
 
 
