@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jdet
+from jdet.models.variables import example_images
+from jdet.pruning import prunable_groups, scale_importance
+from jdet.tracing import channel_graph
+from recipes.building import PAPER_SPARSE_STEPS, Building, sparse_settings
+
+
+@pytest.fixture(scope="module")
+def miniature(tmp_path_factory):
+    """The README's command, run once: its folder, and all that it printed."""
+    out = tmp_path_factory.mktemp("miniature")
+    command = [sys.executable, "-m", "recipes.building", "--activation", "mish", "--out", out]
+    return out, subprocess.check_output(command, text=True)
+
+
+def test_the_miniature_learns_and_survives_pruning(miniature):
+    results = json.loads((miniature[0] / "results.json").read_text())
+    baseline, tuned = results["stages"]["baseline"], results["stages"]["fine-tuned"]
+    assert results["split"] == "test"
+    assert baseline["map50"] >= 0.8 and tuned["map50"] >= baseline["map50"] - 0.1
+    assert tuned["parameters"] < 0.4 * baseline["parameters"]
+
+
+def test_the_miniature_says_what_it_is(miniature):
+    for words in ("not the paper's", "from scratch", "2,150,031", "0.823"):
+        assert words in miniature[1]
+
+
+def test_the_scales_that_get_cut_have_collapsed(miniature):
+    sparse = jdet.load(miniature[0] / "sparse/best")
+    graph = channel_graph(sparse.network, sparse.variables, example_images())
+    channels = np.concatenate([group.channels for group in prunable_groups(graph)])
+    assert sparse.config.activation == "mish"
+    assert np.quantile(scale_importance(graph, sparse.variables)[channels], 0.7) < 0.02
+
+
+def test_best_scores_as_its_best_epoch_did(miniature):
+    folder = miniature[0] / "baseline"
+    fitness = np.genfromtxt(folder / "results.csv", delimiter=",", names=True)["fitness"]
+    scores = jdet.evaluate(folder / "best", miniature[0] / "scenes", protocol="yolov5")
+    assert scores.fitness == pytest.approx(fitness.max(), abs=1e-5)
+
+
+def test_other_settings_are_refused(miniature):
+    with pytest.raises(jdet.JdetError, match="other settings"):
+        Building(activation="hardswish", out=miniature[0]).run()
+
+
+@pytest.mark.parametrize("options", [{"activation": "gelu"}, {"ratio": 1.5}, {"sparse_epochs": 0}, {"data": "gone"}])
+def test_bad_options_are_refused_before_any_work(tmp_path, options):
+    with pytest.raises(jdet.JdetError):
+        Building(out=tmp_path / "out", **options).run()
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_as_long_as_the_papers_has_its_settings():
+    assert sparse_settings(PAPER_SPARSE_STEPS) == sparse_settings(10**6) == (1e-4, 1)
