@@ -1,6 +1,7 @@
 """The error that bad input raises, and the checks that options share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 
 class JdetError(Exception):
@@ -16,3 +17,9 @@ def require(condition: object, message: str) -> None:
 def require_choice(option: str, value: object, choices: Collection[str]) -> None:
     """Refuse a value that is not one of the choices."""
     require(value in choices, f"unknown {option} {value!r}: choose from {', '.join(choices)}")
+
+
+def require_free(paths: Iterable[Path]) -> None:
+    """Refuse to go on if any of these outputs would replace something."""
+    for path in paths:
+        require(not path.exists(), f"{path} exists and was left alone: choose another --out")

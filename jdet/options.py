@@ -13,7 +13,7 @@ STRIDE = 32
 def require_image_size(size: int) -> None:
     """Refuse a size that the networks cannot take."""
     require(
-        STRIDE <= size <= MAX_IMAGE_SIZE and size % STRIDE == 0,
+        isinstance(size, int) and STRIDE <= size <= MAX_IMAGE_SIZE and size % STRIDE == 0,
         f"image size must be a multiple of {STRIDE} up to {MAX_IMAGE_SIZE}, not {size}",
     )
 
@@ -124,10 +124,10 @@ class TrainOptions(Augmentation):
         if self.image_size is not None:
             require_image_size(self.image_size)
         require_within(self, 1, math.inf, "batch_size", "accumulate")
-        require_within(self, 0, 2**31 - 1, "seed", "epochs", "patience")
+        require_within(self, 0, 2**31 - 1, "seed", "epochs", "patience", "warmup_epochs")
         require_within(self, 0, 1, "learning_rate", "final_rate", "warmup_bias_rate")
         require_within(self, 0, 0.9999, "momentum")
-        require_within(self, 0, math.inf, "weight_decay", "warmup_epochs")
+        require_within(self, 0, math.inf, "weight_decay")
         require_within(self, 0, math.inf, "sparsity", "bias_sparsity", "scale_rate")
         require_within(self, 0, math.inf, "box_gain", "objectness_gain", "class_gain")
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 import platform
 from collections.abc import Callable
@@ -21,15 +22,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def configure() -> None:
     """Tune the whole process for jdet. The commands and recipes call this; `import jdet` does not.
 
-    It turns on JAX's persistent compilation cache, unless one is set already, and stops glibc
-    from returning the step's scratch memory to the system after every step, which on a CPU costs
-    a quarter of the time. Call it before the first JAX computation.
+    It turns on JAX's persistent compilation cache, unless one is set already, and, where JAX
+    has only the CPU, stops glibc from returning the step's scratch memory to the system after
+    every step. Call it before the first JAX computation.
     """
-    if platform.libc_ver()[0] == "glibc":
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if platform.libc_ver()[0] == "glibc" and not has_accelerator:
         libc = ctypes.CDLL(None)
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             libc.mallopt(parameter, value)
-    if jax.config.jax_compilation_cache_dir is None:
+    nearest = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
+    if jax.config.jax_compilation_cache_dir is None and os.access(nearest, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
@@ -37,7 +40,7 @@ def configure() -> None:
 def cache_folder() -> Path:
     """Where decoded images and compiled programs are kept: $JDET_CACHE, or the user's cache."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("JDET_CACHE") or user_cache / "jdet")
+    return Path(os.environ.get("JDET_CACHE") or user_cache / "jdet").absolute()
 
 
 def compile_tuned(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:

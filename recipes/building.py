@@ -104,17 +104,21 @@ class Building:
         """Run or resume every stage, then print and return their figures."""
         recipe = self._with_defaults()
         assert recipe.out is not None
+        dataset = None
+        if self.data:
+            dataset = jdet.data.load_dataset(self.data)
+            for name in dataset.readers:  # A fault in the test split should not wait for the end.
+                dataset.split(name)
         settings = dataclasses.asdict(recipe) | {"out": None}
         claim_folder(recipe.out, settings, recipe.out / "baseline" / "last")
-        data = recipe.data
-        if data is None:
+        if dataset is None:
             from jdet.data.scenes import write_street_scenes
 
             say("No --data was given, so this is a miniature on generated street scenes.")
-            data = write_street_scenes(recipe.out / "scenes", MINIATURE_SCENES)
-        dataset = jdet.data.load_dataset(data)
+            dataset = jdet.data.load_dataset(
+                write_street_scenes(recipe.out / "scenes", MINIATURE_SCENES)
+            )
         split = "test" if "test" in dataset.readers else "val"
-        dataset.split(split)  # A fault in it should not wait until the end.
 
         checkpoints = recipe._train_stages(dataset, recipe.out)
         say(f"Measuring each stage on the {split} split.")
@@ -144,6 +148,8 @@ class Building:
         require_within(recipe, 0, math.inf, "sparsity")
         jdet.pruning.planning.require_ratio(recipe.ratio)
         TrainOptions(**recipe._shared_options())
+        if recipe.weights:
+            jdet.load(recipe.weights)
         return recipe
 
     def _shared_options(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jdet
-from jdet.errors import require
+from jdet.errors import require, require_free
 from jdet.report.tables import print_table
 
 _LATENCY_RUNS = 30
@@ -39,15 +39,16 @@ _COLUMNS = {
 
 def claim_folder(out: Path, settings: Mapping[str, Any], first_result: Path) -> None:
     """Record the recipe's settings in `out`; refuse if it holds results of other settings."""
-    record, text = out / "settings.json", json.dumps(settings, indent=1, default=str)
-    if first_result.exists():
+    record, text = out / "recipe-settings.json", json.dumps(settings, indent=1, default=str)
+    if not record.exists():
+        require_free([first_result, out / "results.json"])
+    elif first_result.exists():
         require(
-            record.exists() and record.read_text(encoding="utf-8") == text,
+            record.read_text(encoding="utf-8") == text,
             f"{out} holds a run with other settings (see {record}): choose another --out",
         )
-    else:
-        out.mkdir(parents=True, exist_ok=True)
-        record.write_text(text, encoding="utf-8")
+    out.mkdir(parents=True, exist_ok=True)
+    record.write_text(text, encoding="utf-8")
 
 
 def measure(checkpoint: Path, data: Any, split: str, precision: str) -> Figures:

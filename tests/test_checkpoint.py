@@ -45,9 +45,8 @@ def test_damaged_arrays_are_noticed(saved, damage):
     [
         ({"format": 2}, "upgrade jdet"),
         ({"format": "x"}, "damaged"),
-        ({"names": ["a"]}, "damaged"),
-        ({"config": {"depth": 1, "width": 1}}, "do not fit"),
-        ({"sha256": {"variables": "0"}}, "checksum"),
+        ({"names": list("edcba")}, "checksum"),
+        ({"image_size": 96}, "checksum"),
     ],
 )
 def test_an_altered_description_is_noticed(saved, changes, cause):

@@ -79,3 +79,16 @@ def test_the_cache_follows_an_edited_image(tmp_path):
     Image.new("RGB", (10, 20), "red").save(tmp_path / "a.png")
     pixels, original = decode_split(split_of(tmp_path), 32).image(0)
     assert original == (10, 20) and pixels.shape == (32, 16, 3) and (pixels == (255, 0, 0)).all()
+
+
+def test_the_cache_heals_and_does_not_grow_with_edits(tmp_path, monkeypatch):
+    monkeypatch.setenv("JDET_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "z-dangling.png").symlink_to(tmp_path / "gone")
+    for name in "abcde":
+        decode_split(split_of(write_files(tmp_path, {f"{name}.png": None})), 32)
+    for name in ("pixels.npy", "index.npz"):
+        files = list((tmp_path / "cache").rglob(name))
+        assert len(files) <= 3
+        for file in files:
+            file.write_bytes(file.read_bytes()[:200])
+        assert decode_split(split_of(tmp_path), 32).image(4).pixels[0, 0].tolist() == [0, 90, 200]

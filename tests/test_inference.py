@@ -76,3 +76,12 @@ def test_classes_are_matched_by_name():
     assert detector.for_classes(list("01234")).variables is detector.variables
     with pytest.raises(jdet.JdetError, match="no class named z"):
         detector.for_classes(list("abcdz"))
+
+
+def test_numbers_are_names_too():
+    detector = random_detector(names=list("10243"))
+    picked = detector.for_classes(list("01234"))
+    old, new = (
+        d.variables["params"]["head"]["p3"]["bias"].reshape(3, -1) for d in (detector, picked)
+    )
+    np.testing.assert_array_equal(new[:, 5:], old[:, [6, 5, 7, 9, 8]])

@@ -211,3 +211,10 @@ print(json.dumps([found.detections[0].box, jdet.info(run.best).parameters]))
         for name in ("cut", "again")
     )
     assert not np.array_equal(before["kernel"], after["kernel"])
+
+
+def test_somebody_elses_plan_is_not_overwritten(trained, scenes, tmp_path):
+    (tmp_path / "plan.txt").write_text("mine")
+    with pytest.raises(jdet.JdetError, match="left alone"):
+        jdet.prune(trained.best, scenes, ratio=0.5, out=tmp_path)
+    assert (tmp_path / "plan.txt").read_text() == "mine"

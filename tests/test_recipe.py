@@ -53,7 +53,9 @@ def test_other_settings_are_refused(miniature):
         Building(activation="hardswish", out=miniature[0]).run()
 
 
-@pytest.mark.parametrize("options", [{"activation": "gelu"}, {"ratio": 1.5}, {"sparse_epochs": 0}, {"data": "gone"}])
+@pytest.mark.parametrize(
+    "options", [{"activation": "gelu"}, {"ratio": 1.5}, {"sparse_epochs": 0}, {"data": "gone"}]
+)
 def test_bad_options_are_refused_before_any_work(tmp_path, options):
     with pytest.raises(jdet.JdetError):
         Building(out=tmp_path / "out", **options).run()

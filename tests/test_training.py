@@ -24,6 +24,7 @@ from jdet.pruning import prunable_groups, scale_importance
 from jdet.tracing import channel_graph
 from jdet.training import Run, loop
 from jdet.training.optimizer import make_optimizer
+from jdet.training.run import open_run
 from jdet.training.schedule import Rates
 from jdet.training.step import initial_state, make_step
 from tests.helpers import (
@@ -189,8 +190,29 @@ def test_edited_labels_are_other_settings(trained, scenes, tmp_path):
 
 
 def test_a_folder_with_another_tools_results_is_refused(scenes, tmp_path):
-    with pytest.raises(jdet.JdetError, match=r"already holds results\.csv"):
+    with pytest.raises(jdet.JdetError, match=r"results\.csv exists"):
         jdet.train(scenes, out=write_files(tmp_path, {"results.csv": "mine"}), model=TINY)
+
+
+def test_a_finished_run_is_left_alone_and_a_torn_one_is_mended(trained, scenes, tmp_path):
+    copy = write_files(
+        shutil.copytree(trained.folder, tmp_path / "run"), {"best/notes.txt": "mine"}
+    )
+    before = snapshot(copy)
+    jdet.train(scenes, out=copy, model=TINY, **TINY_TRAINING)
+    assert snapshot(copy) == before
+
+    assert trained.best_epoch == 3
+    jdet.save(random_detector(), copy / "best")
+    (copy / "results.csv").write_text("epoch,")
+    jdet.train(scenes, out=copy, model=TINY, **TINY_TRAINING)
+    chex.assert_trees_all_equal(*(jdet.load(copy / name).variables for name in ("best", "last")))
+    assert (copy / "results.csv").read_bytes() == before[copy / "results.csv"]
+
+
+def test_two_runs_cannot_share_a_folder(scenes, tmp_path):
+    with open_run(tmp_path, {}), pytest.raises(jdet.JdetError, match="another run is writing"):
+        jdet.train(scenes, out=tmp_path, model=TINY)
 
 
 def test_early_stopping_counts_from_the_best_epoch(scenes, tmp_path, monkeypatch):
@@ -210,7 +232,7 @@ def test_a_diverged_epoch_is_not_saved(trained, scenes, tmp_path):
     broken.variables["params"]["head"]["p3"]["bias"][:] = np.nan
     with pytest.raises(jdet.JdetError, match="diverged in epoch 1"):
         jdet.train(scenes, out=tmp_path, weights=broken, **TINY_TRAINING)
-    assert not snapshot(tmp_path)
+    assert not list(tmp_path.glob("[!.]*"))
 
 
 def test_sparse_training_collapses_the_prunable_scales_only(trained, scenes, tmp_path):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from jdet.console import progress_bar, say
 from jdet.data.images import ImageSource, find_images, load_image
-from jdet.errors import JdetError, require
+from jdet.errors import JdetError, require, require_free
 from jdet.inference import Suppression
 from jdet.io import ModelSource, load
 from jdet.report.drawing import draw_detections
@@ -127,6 +127,5 @@ def _picture_paths(images: dict[str, ImageSource], out: Path) -> dict[str, Path]
         "two images would be drawn to one file",
     )
     require(not out.is_file(), f"{out} is a file, not a folder")
-    for path in (out / _RESULTS, *paths.values()):
-        require(not path.exists(), f"{path} exists and was left alone: choose another --out")
+    require_free([out / _RESULTS, *paths.values()])
     return paths

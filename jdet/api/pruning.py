@@ -11,6 +11,7 @@ from jdet.api.training import DataSource, run_training
 from jdet.console import say
 from jdet.data import DecodedSplit, load_dataset
 from jdet.data.batches import Batches
+from jdet.errors import require_free
 from jdet.inference import Detector
 from jdet.io import ModelSource, load
 from jdet.models.variables import count_parameters, example_images, fingerprint
@@ -63,7 +64,7 @@ def prune(
         plan = plan_by_ratio(
             graph, scale_importance(graph, variables, rank_bias), ratio, settings.residuals
         )
-        Path(out, "plan.txt").write_text(f"{plan}\n", encoding="utf-8")
+        _write_plan(plan, Path(out, "plan.txt"))
         variables = cut(plan, fold_constants(plan, network, variables, example_images()))
         _report(plan, parent, count_parameters(variables))
         batches = Batches(train_split, settings, settings.batch_size, settings.seed)
@@ -76,6 +77,14 @@ def prune(
 
     origin = {"weights": fingerprint(parent.variables), "ratio": ratio, "rank_bias": rank_bias}
     return run_training(start, origin, dataset, settings, Path(out))
+
+
+def _write_plan(plan: PruningPlan, path: Path) -> None:
+    heading = b"# jdet: channels before and after pruning\n"
+    # A run that stopped in its first epoch leaves a plan, and nothing that is worth keeping.
+    if not (path.exists() and path.read_bytes().startswith(heading)):
+        require_free([path])
+    path.write_bytes(heading + f"{plan}\n".encode())
 
 
 def _report(plan: PruningPlan, parent: Detector, parameters: int) -> None:

@@ -83,25 +83,23 @@ def run_training(
     assert options.image_size is not None
     splits = [dataset.split("train"), dataset.split("val")]
     data = {"classes": dataset.names, "data": [split.fingerprint() for split in splits]}
-    run, resumed = open_run(out, origin | data | dataclasses.asdict(options))
-    if resumed is not None and is_finished(run, options):
-        say(f"{out} is already finished.")
+    with open_run(out, origin | data | dataclasses.asdict(options)) as (run, resumed):
+        if resumed is not None and is_finished(run, options):
+            say(f"{out} is already finished.")
+            return run
+        note_crowded_images(splits[1], "yolov5")
+        train_split, val_split = (decode_split(split, options.image_size) for split in splits)
+        if resumed is not None:
+            say(f"Resuming {out} after epoch {len(run.history)}.")
+        detector = start(train_split) if resumed is None else load(run.last)
+        if options.epochs == 0:
+            run.save(detector, [])
+            return run
+        optimizer = make_optimizer(options, _penalties(detector, options))
+        # A sparse run scores best before the penalty has done its work, so only its end can win.
+        eligible = math.ceil(_SPARSE_ELIGIBLE_FROM * options.epochs) if options.is_sparse else 1
+        fit(run, resumed, detector, train_split, val_split, options, optimizer, eligible)
         return run
-    out.mkdir(parents=True, exist_ok=True)
-    require(os.access(out, os.W_OK), f"cannot write to {out}")
-    note_crowded_images(splits[1], "yolov5")
-    train_split, val_split = (decode_split(split, options.image_size) for split in splits)
-    if resumed is not None:
-        say(f"Resuming {out} after epoch {len(run.history)}.")
-    detector = start(train_split) if resumed is None else load(run.last)
-    if options.epochs == 0:
-        run.save(detector, [])
-        return run
-    optimizer = make_optimizer(options, _penalties(detector, options))
-    # A sparse run scores best before the penalty has done its work, so only its end can be `best`.
-    first_eligible = math.ceil(_SPARSE_ELIGIBLE_FROM * options.epochs) if options.is_sparse else 1
-    fit(run, resumed, detector, train_split, val_split, options, optimizer, first_eligible)
-    return run
 
 
 def _penalties(detector: Detector, options: TrainOptions) -> list[optax.GradientTransformation]:

@@ -20,6 +20,8 @@ def run_program(
     name: str, options: Any, arguments: Sequence[str] | None, description: str | None = None
 ) -> None:
     """Parse the arguments into the `options` dataclass, and call its `run`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = _parse(name, options, arguments, description)
         jdet.configure()
@@ -30,6 +32,10 @@ def run_program(
         sys.exit(141)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _fail("out of memory: try a lower --batch-size or --image-size, or a smaller model", 1)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
 

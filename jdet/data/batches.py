@@ -34,7 +34,11 @@ def default_window(data: DecodedSplit, batch_size: int) -> int:
     """How many images fit in an eighth of a device's memory, or in 2 GiB of a CPU's."""
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     fitting = (memory // 8 if memory else _HOST_POOL_BYTES) // (3 * data.image_size**2)
-    return len(data) if fitting >= len(data) else max(fitting // batch_size, 1) * batch_size
+    if fitting >= len(data):
+        return len(data)
+    steps = math.ceil(len(data) / batch_size)
+    windows = math.ceil(steps / max(fitting // batch_size, 1))
+    return math.ceil(steps / windows) * batch_size  # Even windows, so that the last is not a stub.
 
 
 class Batches:

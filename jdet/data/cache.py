@@ -2,12 +2,13 @@
 
 import dataclasses
 import hashlib
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from os import cpu_count
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from jdet.errors import JdetError, require
 from jdet.runtime import cache_folder
 
 _FORMAT = 1
+_ENTRIES_FOR_A_FOLDER = 3  # Train, val and test may all be lists of files in one folder.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,22 +58,36 @@ class DecodedSplit:
 
 def decode_split(split: Split, image_size: int) -> DecodedSplit:
     """Map the split's cache, filling it first if any image is new or changed."""
-    stamps = [
-        (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, split.images)
-    ]
-    home = cache_folder() / "images" / _digest(_FORMAT, image_size, split.images)
-    folder = home / _digest(stamps)
-    if not folder.exists():
-        _fill(folder, split.images, image_size)
-    with np.load(folder / "index.npz") as index:
-        sizes, faults = index["sizes"], index["faults"]
+    parent = os.path.commonpath([path.absolute().parent for path in split.images])
+    home = cache_folder() / "images" / _digest(_FORMAT, image_size, parent)
+    folder = home / _digest([(path, _stamp(path)) for path in split.images])
+    try:
+        squares, sizes, faults = _open(folder)
+    except (OSError, ValueError, EOFError, KeyError, BadZipFile):  # It is missing, or damaged.
+        try:
+            _fill(folder, split.images, image_size)
+        except OSError as error:
+            raise JdetError(
+                f"cannot cache images ({error}): set JDET_CACHE to another folder"
+            ) from None
+        squares, sizes, faults = _open(folder)
     for fault in faults:
         say(f"Skipped: {fault}")
     rows = np.flatnonzero(sizes[:, 0])
     readable = split.subset(rows)
     require(len(readable.labels), f"no labelled image in {split.images[0].parent} can be read")
-    squares = np.load(folder / "pixels.npy", mmap_mode="r")
     return DecodedSplit(readable, sizes[rows, :2], sizes[rows, 2:], squares, rows)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """What changes when the file does."""
+    stat = path.stat() if path.exists() else None
+    return (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) if stat else ()
+
+
+def _open(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    with (folder / "index.npz").open("rb") as file, np.load(file) as index:
+        return np.load(folder / "pixels.npy", mmap_mode="r"), index["sizes"], index["faults"]
 
 
 def _digest(*values: object) -> str:
@@ -81,7 +97,8 @@ def _digest(*values: object) -> str:
 def _fill(folder: Path, images: Sequence[Path], image_size: int) -> None:
     """Write the entry under another name and rename it, so that no reader sees a part of it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    for stale in set(folder.parent.glob("[!.]*")) - {folder}:
+    entries = sorted(folder.parent.glob("[!.]*"), key=lambda entry: entry.stat().st_mtime)
+    for stale in (folder, *entries[: 1 - _ENTRIES_FOR_A_FOLDER]):
         shutil.rmtree(stale, ignore_errors=True)
     shape = (len(images), image_size, image_size, 3)
     # Writing through a map onto a full disk kills the process, so ask first.
@@ -96,6 +113,7 @@ def _fill(folder: Path, images: Sequence[Path], image_size: int) -> None:
         entry.mkdir()
         squares = np.lib.format.open_memmap(entry / "pixels.npy", "w+", np.uint8, shape)
         sizes, faults = _decode_into(squares, images)
+        squares.flush()
         del squares
         np.savez(entry / "index.npz", sizes=sizes, faults=np.array(faults, str))
         try:
@@ -119,7 +137,7 @@ def _decode_into(squares: np.ndarray, images: Sequence[Path]) -> tuple[np.ndarra
         sizes[index] = (width, height, *original_wh)
         return None
 
-    with ThreadPoolExecutor(cpu_count()) as threads, progress_bar() as bar:
+    with ThreadPoolExecutor(os.cpu_count()) as threads, progress_bar() as bar:
         results = bar.track(
             threads.map(decode, range(len(images))), len(images), description="Decoding"
         )

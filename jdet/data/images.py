@@ -68,7 +68,7 @@ def load_image(source: ImageSource, long_side: int | None = None) -> Resized:
     try:
         with Image.open(source, formats=[name for name in _FORMATS if _can_open(name)]) as image:
             return _resize(image, long_side, may_draft=True)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, JdetError) as error:
+    except Exception as error:  # Each of Pillow's decoders has its own way to fail.
         raise JdetError(f"cannot read the image {source}: {error}") from None
 
 
@@ -106,9 +106,8 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def letterbox(pixels: np.ndarray, canvas: np.ndarray) -> np.ndarray:
-    """Centre the pixels on the canvas, in place, over grey. Returns their left and top."""
+    """Centre the pixels on the canvas, in place. Returns their left and top."""
     height, width = pixels.shape[:2]
     top, left = (canvas.shape[0] - height) // 2, (canvas.shape[1] - width) // 2
-    canvas[:] = FILL
     canvas[top : top + height, left : left + width] = pixels
     return np.array([left, top])

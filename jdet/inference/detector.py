@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
 from jax import Array
 
-from jdet.data.images import ImageSource, Resized, letterbox, load_image
+from jdet.console import say
+from jdet.data.images import FILL, ImageSource, Resized, letterbox, load_image
 from jdet.errors import require
 from jdet.inference.nms import Kept, Suppression, suppress
 from jdet.metrics import Detections
@@ -49,7 +50,7 @@ class Detector:
     ) -> Detections:
         """Detect objects in an image file, a PIL image or an RGB uint8 array."""
         resized = load_image(image, self.image_size)
-        canvas = fitting_canvas(np.array(resized.pixels.shape[:2]))
+        canvas = _common_canvas(resized.pixels.shape[:2], self.image_size)
         return self.submit([resized], (1, *canvas), suppression or Suppression(), precision)()[0]
 
     def submit(
@@ -58,10 +59,16 @@ class Detector:
         batch_shape: tuple[int, int, int],
         suppression: Suppression,
         precision: str = "auto",
+        margin: int = 0,
     ) -> Callable[[], list[Detections]]:
-        """Start on images letterboxed to (batch, height, width). Call the result to wait."""
-        batch = np.zeros((*batch_shape, 3), np.uint8)
-        offsets = [letterbox(image.pixels, batch[index]) for index, image in enumerate(images)]
+        """Start on a batch of (images, height, width). Call the result to wait for it.
+
+        Each image is letterboxed as if alone, so it meets the cells the same way in any batch.
+        """
+        batch, offsets = np.full((*batch_shape, 3), FILL, np.uint8), []
+        for image, canvas in zip(images, batch, strict=False):
+            height, width = fitting_canvas(image.pixels.shape[:2], margin)
+            offsets.append(letterbox(image.pixels, canvas[:height, :width]))
         with executing(Execution(dtype=resolve_precision(precision))):
             pending = _compiled_detect()(self._on_device, batch, self.config, suppression)
 
@@ -73,16 +80,18 @@ class Detector:
 
     def with_image_size(self, image_size: int | None) -> "Detector":
         """The same model, for images scaled to another size if one is given."""
-        is_same = image_size is None or image_size == self.image_size
-        return self if is_same else dataclasses.replace(self, image_size=image_size)  # type: ignore[arg-type]
+        if image_size is None or image_size == self.image_size:
+            return self
+        return dataclasses.replace(self, image_size=image_size)
 
     def for_classes(self, names: Sequence[str]) -> "Detector":
         """The same model, detecting just these classes and numbering them in this order."""
-        numbers = tuple(map(str, range(len(names))))
-        if len(names) == len(self.names) and numbers in (tuple(names), self.names):
-            return dataclasses.replace(self, names=tuple(names))  # One side has only numbers.
         classes = match_classes(names, self.names)
         missing = [name for name, index in zip(names, classes, strict=True) if index < 0]
+        numbers = tuple(map(str, range(len(self.names))))
+        if missing and len(names) == len(numbers) and numbers in (tuple(names), self.names):
+            say("The model or the data has no class names, so classes are matched by position.")
+            return dataclasses.replace(self, names=tuple(names))
         require(
             not missing,
             f"the model has no class named {_some(missing)}; its classes are {_some(self.names)}",
@@ -96,9 +105,16 @@ class Detector:
         return jax.device_put(self.variables, jax.local_devices()[0])
 
 
-def fitting_canvas(size_hw: np.ndarray, margin: int = 0) -> tuple[int, int]:
+def fitting_canvas(size_hw: Iterable[float], margin: int = 0) -> tuple[int, int]:
     """The smallest height and width that a network takes and that hold this size and margin."""
     height, width = (STRIDE * math.ceil((side + margin) / STRIDE) for side in size_hw)
+    return height, width
+
+
+def _common_canvas(size_hw: Iterable[int], image_size: int) -> tuple[int, int]:
+    """The smallest of a 16:9, 4:3 or square canvas that fits, since each shape is compiled."""
+    sides = (*fitting_canvas([image_size * 9 / 16, image_size * 3 / 4]), image_size)
+    height, width = (next(side for side in sides if side >= needed) for needed in size_hw)
     return height, width
 
 

@@ -1,7 +1,7 @@
 """Running a detector over a labelled split, and scoring it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jdet.metrics import PROTOCOLS, Detections, Scores, Truths, score
 from jdet.options import STRIDE
 
 _PIXELS_IN_BATCH = 2_000_000
+_MARGIN = STRIDE // 2  # As in YOLOv5's validation.
 
 
 def evaluate_split(
@@ -47,15 +48,17 @@ def note_crowded_images(split: Split, protocol: str) -> None:
 def _detect_all(
     detector: Detector, data: DecodedSplit, suppression: Suppression, precision: str
 ) -> Iterator[Detections]:
-    # One shape for the whole split, so one compilation. The margin is that of YOLOv5's validation.
-    height, width = fitting_canvas(data.size_wh.max(0)[::-1], margin=STRIDE // 2)
+    # One shape for the whole split, so one compilation.
+    height, width = fitting_canvas(data.size_wh.max(0)[::-1], _MARGIN)
     batches = math.ceil(len(data) / max(_PIXELS_IN_BATCH // (height * width), 1))
     size = math.ceil(len(data) / batches)
-    waiting = list
+    waiting: Callable[[], list[Detections]] = list
     with progress_bar() as bar:
         for start in bar.track(range(0, len(data), size), description="Evaluating"):
             images = [data.image(index) for index in range(start, min(start + size, len(data)))]
-            started = detector.submit(images, (size, height, width), suppression, precision)
+            started = detector.submit(
+                images, (size, height, width), suppression, precision, _MARGIN
+            )
             yield from waiting()  # The host scores one batch while the device runs the next.
-            waiting = started  # type: ignore[assignment]
+            waiting = started
     yield from waiting()

@@ -1,6 +1,7 @@
 """Checkpoints: a folder with a versioned JSON description and Orbax arrays."""
 
 import dataclasses
+import hashlib
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ import numpy as np
 from jdet.errors import JdetError, require
 from jdet.inference import Detector
 from jdet.models import ModelConfig
-from jdet.models.variables import fingerprint, fits
+from jdet.models.variables import fingerprint
 
 FORMAT = 1
 DESCRIPTION = "checkpoint.json"
@@ -38,7 +39,7 @@ def save(
         f"{path} exists and is not a checkpoint, so it was left alone",
     )
     trees = {_VARIABLES: jax.device_get(detector.variables)}
-    description = {
+    description: dict[str, Any] = {
         "format": FORMAT,
         "config": dataclasses.asdict(detector.config),
         "names": list(detector.names),
@@ -51,6 +52,7 @@ def save(
         layout = [[leaf.dtype.name, leaf.shape] for leaf in progress.leaves]
         description[_TRAINING] = {"record": progress.record, "layout": json.dumps(layout)}
     description["sha256"] = {name: fingerprint(tree) for name, tree in trees.items()}
+    description["checksum"] = _checksum(description)
 
     partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
     shutil.rmtree(partial, ignore_errors=True)
@@ -73,13 +75,16 @@ def locate(path: Path) -> Path | None:
 def load_checkpoint(path: Path) -> Detector:
     """The model in a checkpoint folder."""
     description = _describe(path)
-    variables = _restore(path, description, _VARIABLES)
-    try:
-        config, names = ModelConfig(**description["config"]), tuple(map(str, description["names"]))
-        require(fits(config, variables), "its arrays do not fit its description")
-        return Detector(config, variables, names, description["image_size"])
-    except (JdetError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(path, error) from None
+    config, names = ModelConfig(**description["config"]), tuple(description["names"])
+    return Detector(
+        config, _restore(path, description, _VARIABLES), names, description["image_size"]
+    )
+
+
+def holds_same_variables(path: Path, other: Path) -> bool:
+    """Whether two checkpoints describe the same arrays, without reading those."""
+    first, second = (_describe(folder)["sha256"][_VARIABLES] for folder in (path, other))
+    return first == second
 
 
 def load_progress(path: Path) -> Progress | None:
@@ -88,13 +93,15 @@ def load_progress(path: Path) -> Progress | None:
     if _TRAINING not in description:
         return None
     data, leaves, offset = _restore(path, description, _TRAINING)["bytes"], [], 0
-    try:
-        for dtype, shape in json.loads(description[_TRAINING]["layout"]):
-            leaves.append(np.ndarray(shape, dtype, data, offset).copy())
-            offset += leaves[-1].nbytes
-        return Progress(description[_TRAINING]["record"], leaves)
-    except (KeyError, TypeError, ValueError) as error:
-        raise _damaged(path, error) from None
+    for dtype, shape in json.loads(description[_TRAINING]["layout"]):
+        leaves.append(np.ndarray(shape, dtype, data, offset).copy())
+        offset += leaves[-1].nbytes
+    return Progress(description[_TRAINING]["record"], leaves)
+
+
+def _checksum(description: dict[str, Any]) -> str:
+    content = {key: value for key, value in description.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _sibling(path: Path, role: str) -> Path:
@@ -125,6 +132,8 @@ def _describe(path: Path) -> dict[str, Any]:
         version <= FORMAT,
         f"{path} has format {version}, and this jdet reads {FORMAT}: upgrade jdet",
     )
+    if description.get("checksum") != _checksum(description):
+        raise _damaged(path, f"{DESCRIPTION} does not match its checksum")
     return description
 
 

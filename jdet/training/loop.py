@@ -64,6 +64,9 @@ def fit(
         f"{per_epoch} steps an epoch."
     )
 
+    if batches.mesh.size < (available := jax.local_device_count()):
+        say(f"A batch size that is a multiple of {available} would use all {available} devices.")
+
     stream = batches.iterate(range(len(run.history) * per_epoch, options.epochs * per_epoch))
     while not is_finished(run, options):
         began, epoch = time.perf_counter(), len(run.history) + 1

@@ -1,16 +1,28 @@
 """A run's folder: `best`, `last` and `results.csv`, and the rule for resuming it."""
 
+import contextlib
 import csv
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 
-from jdet.errors import JdetError, require
+from jdet.errors import JdetError, require, require_free
 from jdet.inference import Detector
-from jdet.io.checkpoint import Progress, load_checkpoint, load_progress, locate, save
+from jdet.io.checkpoint import (
+    Progress,
+    holds_same_variables,
+    load_checkpoint,
+    load_progress,
+    locate,
+    save,
+)
+
+_RESULTS = "results.csv"
 
 
 class Epoch(NamedTuple):
@@ -63,47 +75,60 @@ class Run:
             "window": self.window,
         }
         save(detector, self.last, Progress(record, state))
-        self._save_derived(detector)
-
-    def _save_derived(self, latest: Detector) -> None:
         if self.best_epoch == len(self.history):
-            save(latest, self.best)
-        with (self.folder / "results.csv").open("w", newline="", encoding="utf-8") as file:
+            save(detector, self.best)
+        self._write_results()
+
+    def _write_results(self) -> None:
+        with (self.folder / _RESULTS).open("w", newline="", encoding="utf-8") as file:
             rows = ([f"{value:.6g}" for value in epoch] for epoch in self.history)
             csv.writer(file).writerows([Epoch._fields, *rows])
 
-
-def open_run(folder: Path, settings: dict[str, Any]) -> tuple[Run, list[np.ndarray] | None]:
-    """A new run; or the one in the folder, with its state's leaves, if its settings are these."""
-    run = Run(folder, json.loads(json.dumps(settings)))
-    require(not folder.exists() or folder.is_dir(), f"{folder} is a file, not a folder")
-    last = locate(run.last)
-    progress = load_progress(last) if last else None
-    if last is None or progress is None:
-        taken = [name for name in ("best", "last", "results.csv") if (folder / name).exists()]
-        require(
-            not taken,
-            f"{folder} already holds {', '.join(taken)} of another run: choose another --out",
-        )
-        return run, None
-    record = progress.record
-    try:
-        changed = [
-            key for key, value in record["settings"].items() if run.settings.get(key) != value
+    def _resume(self, last: Path, record: dict[str, Any]) -> None:
+        differences = [
+            _difference(key, old, self.settings.get(key))
+            for key, old in record["settings"].items()
+            if self.settings.get(key) != old
         ]
-        run.history = [Epoch(**epoch) for epoch in record["history"]]
-        run.best_epoch, run.window = record["best_epoch"], record["window"]
-    except (AttributeError, KeyError, TypeError):
-        raise JdetError(f"the checkpoint {last} is damaged: its run cannot be read") from None
-    differences = ", ".join(
-        _difference(key, record["settings"][key], run.settings.get(key)) for key in changed
-    )
-    require(
-        not changed,
-        f"{folder} holds a run with other settings ({differences}): choose another --out",
-    )
-    run._save_derived(load_checkpoint(last))  # The run may have been stopped right after `last`.
-    return run, progress.leaves
+        require(
+            not differences,
+            f"{self.folder} holds a run with other settings ({', '.join(differences)}): "
+            "choose another --out",
+        )
+        self.history = [Epoch(**epoch) for epoch in record["history"]]
+        self.best_epoch, self.window = record["best_epoch"], record["window"]
+        # The run may have been stopped between writing `last` and the files that follow from it.
+        is_best_current = self.best.exists() and holds_same_variables(self.best, last)
+        if self.best_epoch == len(self.history) and not is_best_current:
+            save(load_checkpoint(last), self.best)
+        results = self.folder / _RESULTS
+        if not results.exists() or results.read_bytes().count(b"\n") <= len(self.history):
+            self._write_results()
+
+
+@contextlib.contextmanager
+def open_run(
+    folder: Path, settings: dict[str, Any]
+) -> Iterator[tuple[Run, list[np.ndarray] | None]]:
+    """Hold the folder against other runs, and give a new run or the one that is there.
+
+    With the run come the leaves of its saved state, if it has one.
+    """
+    require(not folder.exists() or folder.is_dir(), f"{folder} is a file, not a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise JdetError(f"another run is writing to {folder}: choose another --out") from None
+    with lock:
+        run = Run(folder, json.loads(json.dumps(settings)))
+        last = locate(run.last)
+        if last and (progress := load_progress(last)):
+            run._resume(last, progress.record)
+            yield run, progress.leaves
+        else:
+            require_free(folder / name for name in ("best", "last", _RESULTS))
+            yield run, None
 
 
 def _difference(key: str, old: Any, new: Any) -> str:
