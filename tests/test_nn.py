@@ -93,6 +93,7 @@ def test_activations_against_their_formulas():
         "mish": x * np.tanh(np.log1p(np.exp(x))),
         "hardswish": x * np.clip(x + 3, 0, 6) / 6,
         "leaky_relu": np.maximum(x, 0.1 * x),
+        "relu": np.maximum(x, 0),
         "rrelu": np.maximum(x, 11 / 48 * x),
     }
     for name, activation in ACTIVATIONS.items():

@@ -56,5 +56,6 @@ def starting_variables(
     return result.variables
 
 
-def _body(config: ModelConfig) -> tuple[object, ...]:
-    return config.depth, config.width, config.version, config.levels
+def _body(config: ModelConfig) -> dict[str, object]:
+    """What decides the layers before the head."""
+    return dataclasses.asdict(config) | dict.fromkeys(("classes", "activation", "anchors"))

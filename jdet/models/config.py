@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
+from typing import Any
 
 from jdet.errors import require, require_choice
 from jdet.nn import ACTIVATIONS
@@ -13,6 +15,7 @@ COCO_ANCHORS: Anchors = (
     ((30, 61), (62, 45), (59, 119)),
     ((116, 90), (156, 198), (373, 326)),
 )
+HIC_ANCHORS: Anchors = (((2.9434, 4.0435), (3.8626, 8.5592), (6.8534, 5.9391)), *COCO_ANCHORS)
 BOX_FIELDS = 5
 """The outputs of an anchor that come before its classes: x, y, width, height, objectness."""
 
@@ -27,6 +30,10 @@ class ModelConfig:
         version: "v6.0", or "v5.0" with its Focus stem and earlier pooling.
         levels: Consecutive detection levels; level n has stride 2**n.
         anchors: For each level, (width, height) pairs in pixels.
+        cbam: Put a CBAM bottleneck before the backbone's pooling.
+        involution: After the backbone: "none", "full" (7×7), or "point" (the HIC authors' 1×1).
+        neck: "standard"; "hic", with HIC-YOLOv5's widths for four levels; or "hic-authors", which
+            also has the skip connections of that paper's released code.
     """
 
     depth: float
@@ -36,6 +43,9 @@ class ModelConfig:
     activation: str = "silu"
     levels: tuple[int, ...] = (3, 4, 5)
     anchors: Anchors = COCO_ANCHORS
+    cbam: bool = False
+    involution: str = "none"
+    neck: str = "standard"
 
     def __post_init__(self) -> None:
         # Lists from JSON become tuples, so that a config can be compared and hashed.
@@ -44,6 +54,9 @@ class ModelConfig:
         object.__setattr__(self, "levels", tuple(self.levels))
         require_choice("version", self.version, ("v5.0", "v6.0"))
         require_choice("activation", self.activation, ACTIVATIONS)
+        require_choice("involution", self.involution, ("none", "full", "point"))
+        require_choice("neck", self.neck, ("standard", "hic", "hic-authors"))
+        require(self.neck == "standard" or len(self.levels) == 4, "HIC's neck has four levels")
         require(self.classes >= 1, f"a model needs at least one class, not {self.classes}")
         require(0 < self.depth <= 8 and 0 < self.width <= 8, "depth and width must be in (0, 8]")
         levels = self.levels
@@ -76,6 +89,27 @@ PRESETS = {
     "yolov5x": ModelConfig(depth=1.33, width=1.25),
     "yolov5s-v5.0": ModelConfig(depth=0.33, width=0.5, version="v5.0"),
 }
+
+# HIC-YOLOv5's three additions, and the rows of its ablation that leave some out.
+_ADDITIONS: dict[str, dict[str, Any]] = {
+    "sodh": {"levels": (2, 3, 4, 5), "anchors": HIC_ANCHORS, "neck": "hic"},
+    "cbam": {"cbam": True},
+    "involution": {"involution": "full"},
+}
+ABLATIONS = ("sodh", "cbam", "involution", "sodh+cbam", "sodh+involution")
+
+
+def _with_additions(base: str, additions: Iterable[str]) -> ModelConfig:
+    changes = {key: value for name in additions for key, value in _ADDITIONS[name].items()}
+    return dataclasses.replace(PRESETS[base], **changes)
+
+
+for _base in ("yolov5n", "yolov5s"):
+    PRESETS[f"hic-{_base}"] = _with_additions(_base, _ADDITIONS)
+    PRESETS |= {f"{_base}+{row}": _with_additions(_base, row.split("+")) for row in ABLATIONS}
+PRESETS["hic-yolov5s-authors"] = dataclasses.replace(
+    PRESETS["hic-yolov5s"], involution="point", neck="hic-authors"
+)
 
 
 def preset(name: str, classes: int = 80) -> ModelConfig:

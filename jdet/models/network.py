@@ -10,9 +10,20 @@ from jax import Array
 
 from jdet.models.config import ModelConfig
 from jdet.models.head import Head
-from jdet.nn import C3, SPP, ConvBlock, Focus, upsample
+from jdet.nn import C3, SPP, CBAMBottleneck, ConvBlock, Focus, Involution, PointInvolution, upsample
 
 Features = dict[int, Array]
+
+# The blocks of HIC-YOLOv5's neck that take the width of another level than usual.
+_HIC_WIDTH_LEVELS = {
+    "lateral_p4": 4,
+    "top_down_p3": 4,
+    "lateral_p3": 3,
+    "top_down_p2": 3,
+    "down_p3": 3,
+    "bottom_up_p3": 4,
+    "bottom_up_p4": 3,
+}
 
 
 class Backbone(nn.Module):
@@ -34,14 +45,19 @@ class Backbone(nn.Module):
             width, count = config.channels(level), config.repeats(repeats[level])
             x = ConvBlock(width, 3, 2, activation, name=f"down{level}")(x, train)
             stage = functools.partial(C3, width, count, activation=activation, name=f"stage{level}")
-            pool = functools.partial(SPP, width, activation, name="pool")
-            if level < top:
+            if level < top or not is_v5:
                 x = stage()(x, train)
-            elif is_v5:
-                x = stage(residual=False)(pool()(x, train), train)
-            else:
-                x = pool()(stage()(x, train), train)
+            if level == top:
+                if config.cbam:
+                    x = CBAMBottleneck(activation, name="attention")(x, train)
+                x = SPP(width, activation, name="pool")(x, train)
+                if is_v5:
+                    x = stage(residual=False)(x, train)
             features[level] = x
+        if config.involution == "full":
+            features[top] = Involution(name="involution")(x, train)
+        elif config.involution == "point":
+            features[top] = PointInvolution(activation, name="involution")(x, train)
         return features
 
 
@@ -53,21 +69,27 @@ class Neck(nn.Module):
     @nn.compact
     def __call__(self, features: Features, train: bool = False) -> Features:
         config = self.config
-        block = functools.partial(ConvBlock, activation=config.activation)
+        unusual = {} if config.neck == "standard" else _HIC_WIDTH_LEVELS
+
+        def block(name: str, level: int, x: Array, size: int = 1, stride: int = 1) -> Array:
+            width = config.channels(unusual.get(name, level))
+            return ConvBlock(width, size, stride, config.activation, name=name)(x, train)
 
         def fuse(name: str, level: int, *inputs: Array) -> Array:
-            c3 = C3(config.channels(level), config.repeats(3), False, config.activation, name=name)
+            width = config.channels(unusual.get(name, level))
+            c3 = C3(width, config.repeats(3), False, config.activation, name=name)
             return c3(jnp.concatenate(inputs, -1), train)
 
         steps = list(itertools.pairwise(config.levels))
-        x, laterals = features[config.levels[-1]], {}
+        x, skips = features[config.levels[-1]], {}
         for lower, upper in reversed(steps):
-            laterals[upper] = block(config.channels(lower), name=f"lateral_p{upper}")(x, train)
-            x = fuse(f"top_down_p{lower}", lower, upsample(laterals[upper]), features[lower])
+            lateral = block(f"lateral_p{upper}", lower, x)
+            skips[upper] = x if config.neck == "hic-authors" else lateral
+            x = fuse(f"top_down_p{lower}", lower, upsample(lateral), features[lower])
         outputs = {config.levels[0]: x}
         for lower, upper in steps:
-            x = block(config.channels(lower), 3, 2, name=f"down_p{upper}")(x, train)
-            x = outputs[upper] = fuse(f"bottom_up_p{upper}", upper, x, laterals[upper])
+            x = block(f"down_p{upper}", lower, x, size=3, stride=2)
+            x = outputs[upper] = fuse(f"bottom_up_p{upper}", upper, x, skips[upper])
         return outputs
 
 

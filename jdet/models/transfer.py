@@ -48,7 +48,8 @@ def transfer(
     blocks = collections.defaultdict(list)
     for path in new:
         if path[1] != "head":
-            blocks["/".join(path[1:-2])].append(path)
+            in_block = path[-2] in ("conv", "bn")
+            blocks["/".join(path[1 : -2 if in_block else -1])].append(path)
     carried = [
         block
         for block, paths in blocks.items()

@@ -1,23 +1,29 @@
 """Flax blocks that work alone in any model, and that the pruner can resize."""
 
 from jdet.nn.activations import ACTIVATIONS, mish, rrelu
+from jdet.nn.attention import CBAM, CBAMBottleneck
 from jdet.nn.blocks import C3, SPP, SPPF, Bottleneck, Focus
 from jdet.nn.conv_block import BatchNorm, Conv, ConvBlock
 from jdet.nn.execution import PLAIN, Execution, executing
+from jdet.nn.involution import Involution, PointInvolution
 from jdet.nn.resampling import max_pool, upsample
 
 __all__ = [
     "ACTIVATIONS",
     "C3",
+    "CBAM",
     "PLAIN",
     "SPP",
     "SPPF",
     "BatchNorm",
     "Bottleneck",
+    "CBAMBottleneck",
     "Conv",
     "ConvBlock",
     "Execution",
     "Focus",
+    "Involution",
+    "PointInvolution",
     "executing",
     "max_pool",
     "mish",

@@ -1,4 +1,4 @@
-"""The activations of the building paper, by name."""
+"""The activations, by name."""
 
 from collections.abc import Callable
 
@@ -59,4 +59,5 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "hardswish": jax.nn.hard_swish,
     "leaky_relu": leaky_relu,
     "rrelu": rrelu,
+    "relu": jax.nn.relu,
 }

@@ -37,18 +37,21 @@ class Conv(nn.Module):
     Attributes:
         features: Output channels at `init`. Afterwards the kernel decides.
         bias_init: Gives the layer a bias. A layer with a bias returns float32.
+        kernel_init: Default: uniform within ±1/√fan_in.
     """
 
     features: int
     kernel_size: int = 1
     stride: int = 1
     bias_init: Initializer | None = None
+    kernel_init: Initializer | None = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         chex.assert_rank(x, 4)
         shape = (self.kernel_size, self.kernel_size, x.shape[-1], self.features)
-        kernel = _parameter(self, "kernel", fan_in_uniform(math.prod(shape[:3])), shape)
+        kernel_init = self.kernel_init or fan_in_uniform(math.prod(shape[:3]))
+        kernel = _parameter(self, "kernel", kernel_init, shape)
         chex.assert_shape(kernel, (*shape[:3], None))
         if self.bias_init is None:
             dtype = current_execution().dtype
