@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jdet import nn as nn
     from jdet.api.evaluation import evaluate as evaluate
+    from jdet.api.evaluation import score as score
+    from jdet.api.evaluation import submit as submit
     from jdet.api.inspection import info as info
     from jdet.api.prediction import predict as predict
+    from jdet.api.preview import preview as preview
     from jdet.api.pruning import prune as prune
     from jdet.api.training import train as train
     from jdet.errors import JdetError as JdetError
@@ -29,8 +32,11 @@ _HOMES = {
     "info": "api.inspection",
     "load": "io",
     "predict": "api.prediction",
+    "preview": "api.preview",
     "prune": "api.pruning",
     "save": "io",
+    "score": "api.evaluation",
+    "submit": "api.evaluation",
     "train": "api.training",
 }
 _PACKAGES = (

@@ -3,8 +3,9 @@
 `xyxy` is left, top, right, bottom; `xywh` is the centre and the size.
 """
 
+import enum
 import math
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import chex
 import jax
@@ -15,6 +16,32 @@ from jax import Array
 Boxes = TypeVar("Boxes", np.ndarray, Array)
 
 _EPSILON = 1e-7
+
+
+class Kind(enum.IntEnum):
+    """What an annotation means for training and scoring."""
+
+    OBJECT = 0
+    DIFFICULT = 1  # Trained on. Finding it is not rewarded, and missing it not punished.
+    CROWD = 2  # Not trained on. Detections of its class inside it are ignored.
+    REGION = 3  # Not trained on. Detections of any class inside it are ignored.
+
+
+class Truths(NamedTuple):
+    """One image's annotations, in its pixels. By default all are objects of their box's area."""
+
+    xyxy: np.ndarray
+    labels: np.ndarray
+    kinds: np.ndarray | None = None
+    areas: np.ndarray | None = None
+
+
+class Detections(NamedTuple):
+    """One image's detections, in its own pixels."""
+
+    xyxy: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
 
 
 def xywh_to_xyxy(xywh: Boxes) -> Boxes:
@@ -36,16 +63,22 @@ def area(xyxy: Boxes) -> Boxes:
     return (xyxy[..., 2] - xyxy[..., 0]) * (xyxy[..., 3] - xyxy[..., 1])
 
 
-def iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Boxes:
-    """Intersection over union of boxes that broadcast together; 0 for two empty boxes."""
+def intersection(a_xyxy: Boxes, b_xyxy: Boxes) -> Boxes:
+    """The area that boxes which broadcast together share."""
     xp = a_xyxy.__array_namespace__()
 
     def overlap(axis: int) -> Boxes:
         low = xp.maximum(a_xyxy[..., axis], b_xyxy[..., axis])
         return xp.maximum(xp.minimum(a_xyxy[..., axis + 2], b_xyxy[..., axis + 2]) - low, 0)
 
-    shared = overlap(0) * overlap(1)
-    return shared / xp.maximum(area(a_xyxy) + area(b_xyxy) - shared, _EPSILON)
+    return overlap(0) * overlap(1)
+
+
+def iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Boxes:
+    """Intersection over union of boxes that broadcast together; 0 for two empty boxes."""
+    shared = intersection(a_xyxy, b_xyxy)
+    union = area(a_xyxy) + area(b_xyxy) - shared
+    return shared / union.__array_namespace__().maximum(union, _EPSILON)
 
 
 def pairwise_iou(a_xyxy: Boxes, b_xyxy: Boxes) -> Boxes:

@@ -55,6 +55,12 @@ class Augmentation:
     """Probability of mirroring."""
     flip_vertical: float = 0.0
     """Probability of turning upside down."""
+    center_crop: float = 0.0
+    """Probability that a source image is the middle half of its original, zoomed in twice."""
+    copy_paste: float = 0.0
+    """Share of boxes whose pixels are also pasted, mirrored, where that hides no object."""
+    cutout: float = 0.0
+    """Probability of covering an image with flat rectangles."""
     gridmask: str = "none"
     """none, improved (the building paper's: one small patch) or original (the whole image)."""
 
@@ -62,9 +68,28 @@ class Augmentation:
         require_choice("gridmask", self.gridmask, ("none", "improved", "original"))
         require_within(self, 0, 1, "mosaic", "mixup", "flip_horizontal", "flip_vertical")
         require_within(self, 0, 1, "translate", "hue", "saturation", "brightness")
+        require_within(self, 0, 1, "center_crop", "copy_paste", "cutout")
         require_within(self, 0, 0.99, "scale")
         require_within(self, 0, 180, "degrees")
         require_within(self, 0, 40, "shear")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PreviewOptions(Augmentation):
+    """Which augmented images to draw."""
+
+    image_size: int = 640
+    """Side of each image."""
+    batch_size: int = 9
+    """How many images."""
+    seed: int = 0
+    """Decides the images and their augmentation."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_image_size(self.image_size)
+        require_within(self, 1, 256, "batch_size")
+        require_within(self, 0, math.inf, "seed")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,6 +151,7 @@ class TrainOptions(Augmentation):
         require_within(self, 1, math.inf, "batch_size", "accumulate")
         require_within(self, 0, 2**31 - 1, "seed", "epochs", "patience", "warmup_epochs")
         require_within(self, 0, 1, "learning_rate", "final_rate", "warmup_bias_rate")
+        require_within(self, 0, 1, "center_crop", "copy_paste", "cutout")
         require_within(self, 0, 0.9999, "momentum")
         require_within(self, 0, math.inf, "weight_decay")
         require_within(self, 0, math.inf, "sparsity", "bias_sparsity", "scale_rate")

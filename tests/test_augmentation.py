@@ -97,6 +97,58 @@ def test_mixup_blends_two_mosaics_and_keeps_both_sets_of_boxes(marked):
         assert covered[layers[:, layer, ..., 0] > 250].mean() > 0.95
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "changes", [{"center_crop": 0.6}, {"copy_paste": 1, "scale": 0.5, "mosaic": 1}]
+)
+def test_boxes_follow_crops_and_pastes(marked, changes, seed):
+    batches = Batches(marked, dataclasses.replace(STILL, **changes), COUNT, seed)
+    ((images, _),), (plan, boxes) = batches.iterate(range(1)), batches.plan(0)
+    assert (plan.slot >= COUNT).any() if plan.pastes is None else plan.pastes.any()
+    red = np.asarray(images)[..., 0] > 0.5
+    boxed, cores = np.zeros_like(red), np.zeros_like(red)
+    for image, (left, top, right, bottom) in zip(
+        boxes.image, boxes.xyxy.round().astype(int), strict=True
+    ):
+        boxed[image, max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
+        cores[image, top + 1 : bottom - 1, left + 1 : right - 1] = True
+    assert red[cores].mean() > 0.995 and boxed[red].mean() > 0.9
+
+
+def test_a_centre_crop_has_detail_that_the_cache_has_lost(tmp_path):
+    stripes = np.tile(np.uint8([0, 255]), (64, 64))
+    Image.fromarray(stripes).save(tmp_path / "a.png")
+    data = decode_split(
+        Split.from_rows([tmp_path / "a.png"], [[(0, 0.4, 0.4, 0.6, 0.6), (1, 0, 0, 0.3, 0.3)]]), 64
+    )
+    batches = Batches(data, dataclasses.replace(STILL, center_crop=1), 1)
+    ((images, _),), boxes = batches.iterate(range(1)), batches.plan(0)[1]
+    assert np.ptp(data.image(0).pixels[:, 2:-2]) < 5
+    np.testing.assert_allclose(images[0, 16:48, :, 0] * 255, stripes[16:48, 32:96], atol=0.01)
+    np.testing.assert_allclose(boxes.xyxy, [[19.2, 25.6, 44.8, 38.4]], atol=1e-3)
+
+
+def test_cutout_paints_its_rectangles_and_drops_only_hidden_boxes(marked):
+    plain, all_boxes, _ = rendered(marked)
+    dropped = 0
+    for seed in range(50):
+        images, boxes, plan = rendered(marked, seed, cutout=1)
+        for index, box in enumerate(all_boxes.xyxy.round().astype(int)):
+            expected, worst = plain[index].copy(), 0
+            for rectangle, colour in zip(
+                plan.cutout.xyxy[index], plan.cutout.colour[index], strict=True
+            ):
+                left, top, right, bottom = rectangle.clip(0).astype(int)
+                covered = np.zeros((SIZE, SIZE), bool)
+                covered[top:bottom, left:right] = True
+                expected[covered] = colour * 255
+                worst = max(worst, covered[box[1] : box[3], box[0] : box[2]].mean())
+            np.testing.assert_allclose(images[index], expected, atol=0.01)
+            assert (index in boxes.image) == (worst < 0.6)
+        dropped += COUNT - len(boxes.image)
+    assert dropped
+
+
 def test_hsv_against_colorsys(marked):
     _, _, plan = rendered(marked, hue=0.3, saturation=0.7, brightness=0.4)
     colours = np.random.default_rng(0).integers(0, 256, (COUNT, 3), np.uint8)

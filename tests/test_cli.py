@@ -62,6 +62,37 @@ def test_eval(run, trained, scenes):
     assert "yolov5 protocol" in table and "clock tower" in table
 
 
+def test_submitted_files_score_as_the_model_does(run, pretrained, shared, tmp_path):
+    data, model = shared / "data/coco50", shared / "data/weights/yolov5n.pt"
+    for out, protocol in (("results.json", "coco"), ("rows", "visdrone")):
+        assert (
+            run(
+                f"submit {model} --data {data} --split val --image-size 128 --out {tmp_path / out}"
+            )[0]
+            == 0
+        )
+        scores = json.loads(
+            run(f"score {tmp_path / out} --data {data} --protocol {protocol} --json")[1]
+        )
+        direct = jdet.evaluate(pretrained, data, image_size=128, protocol=protocol)
+        assert scores["map"] == pytest.approx(direct.map, abs=1e-3) and direct.map > 0.05
+    assert (
+        "left alone"
+        in run(f"submit {model} --data {data} --split val --image-size 128 --out {tmp_path}/rows")[
+            2
+        ]
+    )
+
+
+def test_preview(run, scenes, tmp_path):
+    assert (
+        run(f"preview --data {scenes} --image-size 64 --batch-size 6 --out {tmp_path}/a.png")[0]
+        == 0
+    )
+    with Image.open(tmp_path / "a.png") as sheet:
+        assert sheet.size == (192, 128) and len(set(sheet.convert("L").tobytes())) > 50
+
+
 def test_predict_goes_on_past_a_bad_image_and_overwrites_nothing(run, tmp_path):
     jdet.save(random_detector(names=["[red]\x1b[2J"] * 5), tmp_path / "model")
     photos = write_files(
@@ -110,6 +141,10 @@ def test_predict_goes_on_past_a_bad_image_and_overwrites_nothing(run, tmp_path):
         ("predict {model} {tmp}/gone.jpg", "gone.jpg does not exist"),
         ("predict {model} {bad} --confidence 25", "confidence must be"),
         ("prune {model} --data {data} --ratio 1 --out {out}", "ratio must be"),
+        ("eval {model} --data {data} --tile 5", "tile must be"),
+        ("score {tmp}/gone --data {data}", "gone does not exist"),
+        ("score {tmp}/bad/labels/val --data {data}", "with a confidence"),
+        ("preview --data {data} --out {out}", ".jpg or .png"),
         ("info yolov5z", "neither a path nor a preset"),
         ("info yolov5n --classes 0", "at least one class"),
     ],

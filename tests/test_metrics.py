@@ -34,7 +34,8 @@ def test_coco_protocol_against_pycocotools(seed):
 
     for image, (found, truths) in enumerate(images):
         truth_rows += [
-            row(image, *truth) | {"iscrowd": 0, "area": 1} for truth in zip(*truths, strict=True)
+            row(image, *truth) | {"iscrowd": 0, "area": 1}
+            for truth in zip(*truths[:2], strict=True)
         ]
         found_rows += [
             row(image, box, label) | {"score": s} for box, s, label in zip(*found, strict=True)
@@ -66,7 +67,7 @@ def test_yolov5_matching_against_a_loop():
             if row.max() >= threshold and row.argmax() not in taken:
                 taken.add(row.argmax())
                 expected[detection, column] = True
-    np.testing.assert_array_equal(match_best(overlap), expected)
+    np.testing.assert_array_equal(match_best(overlap, None, None) >= 0, expected)
 
 
 @pytest.mark.parametrize(

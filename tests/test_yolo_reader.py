@@ -3,7 +3,7 @@ import pytest
 
 from jdet import JdetError
 from jdet.data import load_dataset
-from jdet.data.text import Repairs
+from jdet.data.annotations import Repairs
 from jdet.data.yolo_labels import read_labels
 from tests.helpers import write_files
 
@@ -13,7 +13,8 @@ CLEAN = [[1, 0.4, 0.3, 0.6, 0.7], [3, 0, 0, 0.5, 0.25]]
 
 
 def rows_of(tmp_path, text):
-    return read_labels(write_files(tmp_path, {"a.txt": text}) / "a.txt", NAMES, Repairs())
+    boxes = read_labels(write_files(tmp_path, {"a.txt": text}) / "a.txt", NAMES, Repairs())
+    return [box[:5] for box in boxes]
 
 
 @pytest.mark.parametrize(

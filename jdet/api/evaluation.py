@@ -1,11 +1,21 @@
-"""`jdet.evaluate`."""
+"""`jdet.evaluate`, `jdet.score` and `jdet.submit`."""
 
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jdet import metrics
 from jdet.api.training import DataSource
-from jdet.data import decode_split, load_dataset
+from jdet.data import Split, load_dataset
+from jdet.data.images import upright_size
+from jdet.data.results import read_results, write_results
 from jdet.errors import require_choice
-from jdet.inference import evaluate_split, note_crowded_images
+from jdet.inference import detect_split, note_crowded_images
+from jdet.inference.tiles import require_tile
 from jdet.io import ModelSource, load
-from jdet.metrics import PROTOCOLS, Scores
+from jdet.metrics import PROTOCOLS, Detections, Scores
 from jdet.runtime import resolve_precision
 
 
@@ -16,20 +26,73 @@ def evaluate(
     split: str = "val",
     image_size: int | None = None,
     protocol: str = "coco",
+    tile: int | None = None,
     precision: str = "auto",
 ) -> Scores:
     """Score a model on a split. Its classes are matched to the data's by name.
 
     Args:
         image_size: Default: the size that the model was trained at; 640 for a `.pt`.
-        protocol: "coco" or "yolov5".
+        protocol: "coco", "yolov5" or "visdrone".
+        tile: Also look at overlapping squares of this many of the original's pixels.
     """
     require_choice("protocol", protocol, PROTOCOLS)
-    precision = resolve_precision(precision)
-    dataset = load_dataset(data)
+    require_tile(tile)
+    precision, dataset = resolve_precision(precision), load_dataset(data)
     detector = load(model).for_classes(dataset.names).with_image_size(image_size)
+    detected = detect_split(detector, dataset.split(split), protocol, precision, tile)
+    return _score(*detected, dataset.names, protocol)
+
+
+def score(
+    detections: str | os.PathLike[str],
+    data: DataSource,
+    *,
+    split: str = "val",
+    protocol: str = "coco",
+) -> Scores:
+    """Score a COCO results file, or a folder with a YOLO or VisDrone text file for each image."""
+    require_choice("protocol", protocol, PROTOCOLS)
+    dataset = load_dataset(data)
     labelled = dataset.split(split)
-    note_crowded_images(labelled, protocol)
-    return evaluate_split(
-        detector, decode_split(labelled, detector.image_size), protocol, precision
+    sizes_wh = np.array(list(map(upright_size, labelled.images)))
+    found = read_results(Path(detections), labelled, sizes_wh, len(dataset.names))
+    return _score(labelled, sizes_wh, found, dataset.names, protocol)
+
+
+def submit(
+    model: ModelSource,
+    data: DataSource,
+    *,
+    out: str | os.PathLike[str],
+    split: str = "test",
+    image_size: int | None = None,
+    tile: int | None = None,
+    precision: str = "auto",
+) -> Path:
+    """Write a split's detections for a challenge server. The split needs no labels.
+
+    Args:
+        out: A `.json` file for COCO results, or a folder for VisDrone's text files.
+    """
+    require_tile(tile)
+    precision, dataset, out = resolve_precision(precision), load_dataset(data), Path(out)
+    detector = load(model).for_classes(dataset.names).with_image_size(image_size)
+    protocol = "coco" if out.suffix.lower() == ".json" else "visdrone"
+    images, _, found = detect_split(
+        detector, dataset.split(split, labelled=False), protocol, precision, tile
     )
+    write_results(out, images, len(dataset.names), found)
+    return out
+
+
+def _score(
+    split: Split,
+    sizes_wh: np.ndarray,
+    found: Iterable[Detections],
+    names: Sequence[str],
+    protocol: str,
+) -> Scores:
+    note_crowded_images(split, protocol)
+    truths = map(split.truths, range(len(split)), sizes_wh)
+    return metrics.score(zip(found, truths, strict=True), names, protocol)

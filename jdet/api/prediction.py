@@ -14,6 +14,7 @@ from jdet.console import progress_bar, say
 from jdet.data.images import ImageSource, find_images, load_image
 from jdet.errors import JdetError, require, require_free
 from jdet.inference import Suppression
+from jdet.inference.tiles import detect_in_tiles, require_tile
 from jdet.io import ModelSource, load
 from jdet.report.drawing import draw_detections
 from jdet.runtime import resolve_precision
@@ -49,6 +50,7 @@ def predict(
     *,
     out: str | os.PathLike[str] | None = None,
     image_size: int | None = None,
+    tile: int | None = None,
     confidence: float = 0.25,
     iou: float = 0.45,
     max_detections: int = 1000,
@@ -59,6 +61,7 @@ def predict(
     Args:
         out: Gets each image with its boxes drawn, and `detections.json`. No file is overwritten.
         image_size: Default: the size that the model was trained at; 640 for a `.pt`.
+        tile: Also look at overlapping squares of this many of the original's pixels.
         confidence: The lowest score to report.
         iou: Of two boxes of a class that overlap by more than this, only the surer stays.
     """
@@ -66,6 +69,7 @@ def predict(
         Suppression(confidence, iou, max_detections),
         resolve_precision(precision),
     )
+    require_tile(tile)
     images = _expand(source)
     pictures = _picture_paths(images, Path(out)) if out is not None else {}
     detector = load(model).with_image_size(image_size)
@@ -73,7 +77,10 @@ def predict(
     with progress_bar() as bar:
         for name, image in bar.track(images.items(), description="Detecting"):
             try:
-                found = detector(image, suppression, precision)
+                if tile is None:
+                    found = detector(image, suppression, precision)
+                else:
+                    found = detect_in_tiles(detector, image, tile, suppression, precision)
                 if name in pictures:
                     pictures[name].parent.mkdir(parents=True, exist_ok=True)
                     draw_detections(load_image(image).pixels, found, detector.names).save(

@@ -12,6 +12,7 @@ import optax
 from jdet.api.starting import starting_config, starting_variables
 from jdet.console import say
 from jdet.data import Dataset, DecodedSplit, decode_split, load_dataset
+from jdet.data.anchors import refit_anchors
 from jdet.errors import require
 from jdet.inference import Detector, note_crowded_images
 from jdet.io import ModelSource, load
@@ -37,6 +38,7 @@ def train(
     model: str | ModelConfig | None = None,
     weights: ModelSource | None = None,
     activation: str | None = None,
+    keep_anchors: bool = False,
     **options: Any,
 ) -> Run:
     """Train a detector, or resume the run in `out` if it has the same settings.
@@ -47,6 +49,7 @@ def train(
         model: A preset. Default: the architecture of the weights, or yolov5s without any.
         weights: A checkpoint or a YOLOv5 `.pt` to start from.
         activation: Default: that of the weights, or silu.
+        keep_anchors: Do not refit anchors that suit the data badly.
         **options: Fields of `TrainOptions`, such as `epochs`, `optimizer` and `sparsity`.
     """
     settings = TrainOptions(**options)
@@ -55,13 +58,25 @@ def train(
     config = starting_config(model, source, activation, len(dataset.names))
     image_size = settings.image_size or (source.image_size if source else 640)
 
-    def start(_: DecodedSplit) -> Detector:
+    def start(train_split: DecodedSplit) -> Detector:
         variables = starting_variables(config, dataset.names, source, settings.seed)
-        return Detector(config, variables, dataset.names, image_size)
+        # A head that was trained for this very task has learnt its anchors.
+        is_continued = source and (source.names, source.image_size, source.config.anchors) == (
+            dataset.names,
+            image_size,
+            config.anchors,
+        )
+        anchors = config.anchors
+        if not keep_anchors and not is_continued:
+            anchors = refit_anchors(anchors, train_split, settings.seed)
+        return Detector(
+            dataclasses.replace(config, anchors=anchors), variables, dataset.names, image_size
+        )
 
     origin = {
         "model": dataclasses.asdict(config) | {"activation": None},
         "activation": config.activation,
+        "keep_anchors": keep_anchors,
         "weights": source and fingerprint(source.variables),
     }
     return run_training(

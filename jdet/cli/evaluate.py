@@ -2,12 +2,16 @@
 
 import dataclasses
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
 import jdet
 from jdet.cli.program import keywords, print_json
 from jdet.report.tables import print_table
+
+if TYPE_CHECKING:
+    from jdet.metrics import Scores
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,22 +27,32 @@ class Evaluate:
     image_size: int | None = None
     """Default: the size that the model was trained at; 640 for a .pt."""
     protocol: str = "coco"
-    """coco or yolov5."""
+    """coco, yolov5 or visdrone."""
+    tile: int | None = None
+    """Also look at overlapping squares of this many of the original's pixels."""
     precision: str = "auto"
     """auto, float32 or bfloat16: the type of feature maps."""
     json: bool = False
     """Print JSON."""
 
     def run(self) -> None:
-        scores = jdet.evaluate(**keywords(self))
-        if self.json:
-            return print_json(dataclasses.asdict(scores))
-        boxes = sum(row.boxes for row in scores.per_class)
-        total = ("all", boxes, scores.precision, scores.recall, scores.map50, scores.map)
-        rows = [total, *map(dataclasses.astuple, scores.per_class)]
-        print_table(
-            f"{self.split} split, {scores.protocol} protocol; "
-            f"precision and recall at confidence {scores.confidence:.3f}",
-            ("Class", "Boxes", "Precision", "Recall", "mAP50", "mAP"),
-            ([*row[:2], *(f"{value:.3f}" for value in row[2:])] for row in rows),
-        )
+        print_scores(jdet.evaluate(**keywords(self)), self.split, self.json)
+
+
+def print_scores(scores: "Scores", split: str, as_json: bool) -> None:
+    """Print a table of the classes, or JSON."""
+    if as_json:
+        return print_json(dataclasses.asdict(scores))
+    boxes = sum(row.boxes for row in scores.per_class)
+    total = ("all", boxes, scores.precision, scores.recall, scores.map50, scores.map)
+    rows = [total, *map(dataclasses.astuple, scores.per_class)]
+    print_table(
+        f"{split} split, {scores.protocol} protocol; "
+        f"precision and recall at confidence {scores.confidence:.3f}",
+        ("Class", "Boxes", "Precision", "Recall", "mAP50", "mAP"),
+        ([*row[:2], *(f"{value:.3f}" for value in row[2:])] for row in rows),
+    )
+    sizes = (
+        f"{size} {value:.3f}" for size, value in scores.map_by_size.items() if value is not None
+    )
+    print(f"mAP by object size: {', '.join(sizes)}")

@@ -24,6 +24,8 @@ class Predict:
     """Gets each image with its boxes drawn, and detections.json."""
     image_size: int | None = None
     """Default: the size that the model was trained at; 640 for a .pt."""
+    tile: int | None = None
+    """Also look at overlapping squares of this many of the original's pixels."""
     confidence: float = 0.25
     """The lowest score to report."""
     iou: float = 0.45

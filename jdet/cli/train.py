@@ -20,11 +20,13 @@ class _Subject:
     out: Path
     """Gets best, last and results.csv. A run that is there resumes if its settings are the same."""
     model: str | None = None
-    """yolov5n, s, m, l, x or yolov5s-v5.0. Default: that of the weights, or yolov5s."""
+    """A preset, such as yolov5n or hic-yolov5s. Default: that of the weights, or yolov5s."""
     weights: Path | None = None
     """A checkpoint folder or a YOLOv5 .pt to start from."""
     activation: str | None = None
-    """silu, mish, hardswish, leaky_relu or rrelu. Default: that of the weights, or silu."""
+    """silu, mish, hardswish, leaky_relu, rrelu or relu. Default: that of the weights, or silu."""
+    keep_anchors: bool = False
+    """Do not refit anchors that can recall under 98% of the boxes."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,11 @@ import os
 from pathlib import Path
 
 from jdet.data.cache import DecodedSplit, decode_split
+from jdet.data.coco import read_coco
 from jdet.data.dataset import Dataset, Split
 from jdet.data.holdout import with_validation
+from jdet.data.visdrone import read_visdrone
+from jdet.data.voc import read_voc
 from jdet.data.yolo import read_yolo
 from jdet.errors import require
 
@@ -13,8 +16,15 @@ __all__ = ["Dataset", "DecodedSplit", "Split", "decode_split", "load_dataset"]
 
 
 def load_dataset(data: str | os.PathLike[str] | Dataset) -> Dataset:
-    """Open a `data.yaml` or a dataset folder. Data with no val split gets one from its train."""
+    """Open a YOLO, COCO, Pascal VOC or VisDrone set. One with no val split gets one from train."""
     if not isinstance(data, Dataset):
         require(Path(data).exists(), f"{data} does not exist")
-        data = read_yolo(Path(data))
+        data = _read(Path(data))
     return with_validation(data)
+
+
+def _read(path: Path) -> Dataset:
+    """A YAML file decides. Otherwise each reader looks for its own files; YOLO is the default."""
+    if path.is_dir() and not any(path.glob("*.y*ml")):
+        return read_visdrone(path) or read_coco(path) or read_voc(path) or read_yolo(path)
+    return (read_coco(path) if path.suffix.lower() == ".json" else None) or read_yolo(path)

@@ -1,5 +1,6 @@
 """Training batches as a pure function of the seed and the step."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jdet.data.cache import DecodedSplit
-from jdet.data.plan import Plan, PlannedBoxes, draw_plan
+from jdet.data.cache import DecodedSplit, decode_split
+from jdet.data.plan import CROP_ZOOM, Plan, PlannedBoxes, draw_plan
 from jdet.data.render import render
 from jdet.loss import Targets
 from jdet.options import Augmentation
@@ -30,10 +31,10 @@ def batch_mesh(batch_size: int) -> Mesh:
     return Mesh(np.array(devices[:count]), (BATCH_AXIS,))
 
 
-def default_window(data: DecodedSplit, batch_size: int) -> int:
+def default_window(data: DecodedSplit, batch_size: int, views: int = 1) -> int:
     """How many images fit in an eighth of a device's memory, or in 2 GiB of a CPU's."""
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    fitting = (memory // 8 if memory else _HOST_POOL_BYTES) // (3 * data.image_size**2)
+    fitting = (memory // 8 if memory else _HOST_POOL_BYTES) // (3 * views * data.image_size**2)
     if fitting >= len(data):
         return len(data)
     steps = math.ceil(len(data) / batch_size)
@@ -57,9 +58,13 @@ class Batches:
         epochs: int = 1,
         window: int | None = None,
     ) -> None:
-        self.data, self.augmentation, self.batch_size = data, augmentation, batch_size
+        self.data = dataclasses.replace(data, split=data.split.objects())
+        self.augmentation, self.batch_size = augmentation, batch_size
         self.seed, self.epochs = seed, epochs
-        self.window = window or default_window(data, batch_size)
+        self._views = [data]
+        if augmentation.center_crop:
+            self._views.append(decode_split(data.split, data.image_size, CROP_ZOOM))
+        self.window = window or default_window(data, batch_size, len(self._views))
         self.steps_per_epoch = math.ceil(len(data) / batch_size)
         self.mesh = batch_mesh(batch_size)
         self._order: tuple[int, np.ndarray] | None = None
@@ -117,7 +122,9 @@ class Batches:
         return order.take(start + np.arange(self.window), mode="wrap"), places - start
 
     def _load(self, pool: np.ndarray) -> Array:
-        return jax.device_put(self.data.squares(pool), NamedSharding(self.mesh, PartitionSpec()))
+        squares = [view.squares(pool) for view in self._views]
+        pixels = np.concatenate(squares) if len(squares) > 1 else squares[0]
+        return jax.device_put(pixels, NamedSharding(self.mesh, PartitionSpec()))
 
     def _device_counts(self, boxes: PlannedBoxes) -> np.ndarray:
         return np.bincount(

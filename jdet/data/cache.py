@@ -56,16 +56,19 @@ class DecodedSplit:
         return Resized(pixels, tuple(self.original_wh[index]))
 
 
-def decode_split(split: Split, image_size: int) -> DecodedSplit:
-    """Map the split's cache, filling it first if any image is new or changed."""
+def decode_split(split: Split, image_size: int, zoom: int = 1) -> DecodedSplit:
+    """Map the split's cache, filling it first if any image is new or changed.
+
+    `zoom` is that of `load_image`. It changes the pixels, not the boxes.
+    """
     parent = os.path.commonpath([path.absolute().parent for path in split.images])
-    home = cache_folder() / "images" / _digest(_FORMAT, image_size, parent)
+    home = cache_folder() / "images" / _digest(_FORMAT, image_size, zoom, parent)
     folder = home / _digest([(path, _stamp(path)) for path in split.images])
     try:
         squares, sizes, faults = _open(folder)
     except (OSError, ValueError, EOFError, KeyError, BadZipFile):  # It is missing, or damaged.
         try:
-            _fill(folder, split.images, image_size)
+            _fill(folder, split.images, image_size, zoom)
         except OSError as error:
             raise JdetError(
                 f"cannot cache images ({error}): set JDET_CACHE to another folder"
@@ -75,7 +78,7 @@ def decode_split(split: Split, image_size: int) -> DecodedSplit:
         say(f"Skipped: {fault}")
     rows = np.flatnonzero(sizes[:, 0])
     readable = split.subset(rows)
-    require(len(readable.labels), f"no labelled image in {split.images[0].parent} can be read")
+    require(len(readable), f"no image in {split.images[0].parent} can be read")
     return DecodedSplit(readable, sizes[rows, :2], sizes[rows, 2:], squares, rows)
 
 
@@ -94,7 +97,7 @@ def _digest(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:24]
 
 
-def _fill(folder: Path, images: Sequence[Path], image_size: int) -> None:
+def _fill(folder: Path, images: Sequence[Path], image_size: int, zoom: int) -> None:
     """Write the entry under another name and rename it, so that no reader sees a part of it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     entries = sorted(folder.parent.glob("[!.]*"), key=lambda entry: entry.stat().st_mtime)
@@ -112,7 +115,7 @@ def _fill(folder: Path, images: Sequence[Path], image_size: int) -> None:
         entry = Path(scratch, "entry")
         entry.mkdir()
         squares = np.lib.format.open_memmap(entry / "pixels.npy", "w+", np.uint8, shape)
-        sizes, faults = _decode_into(squares, images)
+        sizes, faults = _decode_into(squares, images, zoom)
         squares.flush()
         del squares
         np.savez(entry / "index.npz", sizes=sizes, faults=np.array(faults, str))
@@ -123,13 +126,15 @@ def _fill(folder: Path, images: Sequence[Path], image_size: int) -> None:
                 raise
 
 
-def _decode_into(squares: np.ndarray, images: Sequence[Path]) -> tuple[np.ndarray, list[str]]:
+def _decode_into(
+    squares: np.ndarray, images: Sequence[Path], zoom: int
+) -> tuple[np.ndarray, list[str]]:
     """Returns each image's new and original size (zeros if unreadable), and what went wrong."""
     sizes = np.zeros((len(images), 4), np.int32)
 
     def decode(index: int) -> str | None:
         try:
-            pixels, original_wh = load_image(images[index], squares.shape[1])
+            pixels, original_wh = load_image(images[index], squares.shape[1], zoom)
         except JdetError as error:
             return str(error)
         height, width = pixels.shape[:2]

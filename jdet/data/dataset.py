@@ -2,13 +2,38 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import chex
 import numpy as np
 
+from jdet.boxes import Kind, Truths, area
 from jdet.errors import require
+
+SPLIT_SPELLINGS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+
+
+def split_named_in(text: str) -> str | None:
+    """The split that a file or folder name mentions, as `instances_val2017.json` does."""
+    words = set(re.findall("[a-z]+", text.lower()))
+    return next(
+        (name for name, spellings in SPLIT_SPELLINGS.items() if words & set(spellings)), None
+    )
+
+
+class Box(NamedTuple):
+    """An annotation, in fractions of the upright image."""
+
+    label: int
+    left: float
+    top: float
+    right: float
+    bottom: float
+    kind: Kind = Kind.OBJECT
+    area: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,27 +42,36 @@ class Split:
 
     Attributes:
         xyxy: (boxes, 4), as fractions of the upright image.
-        labels: (boxes,) class indices.
+        labels: (boxes,) class indices; 0 for an ignored region, which has no class.
+        kinds: (boxes,) each box's `Kind`.
+        areas: (boxes,) the object's area as a fraction of the image; its box's, unless stated.
         starts: (images + 1,); image i owns boxes `starts[i]:starts[i + 1]`.
+        image_ids: Each image's id in a COCO file.
+        category_ids: Each class's id in that file; None for a class that it lacks.
     """
 
     images: tuple[Path, ...]
     xyxy: np.ndarray
     labels: np.ndarray
+    kinds: np.ndarray
+    areas: np.ndarray
     starts: np.ndarray
+    image_ids: tuple[int | str, ...] = ()
+    category_ids: tuple[int | None, ...] = ()
 
     def __post_init__(self) -> None:
         chex.assert_shape(self.xyxy, (len(self.labels), 4))
+        chex.assert_equal_shape([self.labels, self.kinds, self.areas])
         chex.assert_shape(self.starts, (len(self.images) + 1,))
 
     @classmethod
-    def from_rows(
-        cls, images: Sequence[Path], rows: Sequence[Sequence[Sequence[float]]]
-    ) -> "Split":
-        """Build a split from each image's rows of class, left, top, right and bottom."""
-        table = np.array([row for image in rows for row in image], np.float32).reshape(-1, 5)
-        starts = np.cumsum([0, *map(len, rows)])
-        return cls(tuple(images), table[:, 1:], table[:, 0].astype(np.int32), starts)
+    def from_rows(cls, images: Sequence[Path], rows: Sequence[Sequence[Sequence[Any]]]) -> "Split":
+        """Build a split from each image's `Box`es, or tuples of their first fields."""
+        table = np.array([Box(*row) for image in rows for row in image], float).reshape(-1, 7)
+        xyxy = table[:, 1:5].astype(np.float32)
+        areas = np.where(np.isnan(table[:, 6]), area(table[:, 1:5]), table[:, 6])
+        labels, kinds = table[:, 0].astype(np.int32), table[:, 5].astype(np.int8)
+        return cls(tuple(images), xyxy, labels, kinds, areas, np.cumsum([0, *map(len, rows)]))
 
     def __len__(self) -> int:
         return len(self.images)
@@ -53,15 +87,37 @@ class Split:
         """The split of just these images."""
         boxes, _ = self.boxes_of(images)
         starts = np.concatenate([[0], np.cumsum(np.diff(self.starts)[images])])
-        paths = tuple(self.images[index] for index in images)
-        return Split(paths, self.xyxy[boxes], self.labels[boxes], starts)
+        return self._with_boxes(
+            boxes,
+            starts=starts,
+            images=tuple(self.images[index] for index in images),
+            image_ids=tuple(self.image_ids[index] for index in images if self.image_ids),
+        )
+
+    def objects(self) -> "Split":
+        """The split with only the boxes to train on."""
+        keep = np.isin(self.kinds, (Kind.OBJECT, Kind.DIFFICULT))
+        return self._with_boxes(keep, starts=np.r_[0, keep.cumsum()][self.starts])
+
+    def truths(self, image: int, size_wh: np.ndarray) -> Truths:
+        """One image's boxes in pixels, for scoring."""
+        own = slice(self.starts[image], self.starts[image + 1])
+        xyxy, areas = self.xyxy[own] * np.tile(size_wh, 2), self.areas[own] * np.prod(size_wh)
+        # Rounding gives back the annotation's own numbers, which decide ties at a threshold.
+        return Truths(xyxy.round(3), self.labels[own], self.kinds[own], areas.round(3))
 
     def fingerprint(self) -> str:
         """A digest of the file names and boxes. Moving the set does not change it."""
         digest = hashlib.sha256(ascii([path.name for path in self.images]).encode())
-        for array in (self.xyxy, self.labels, self.starts):
+        for array in (self.xyxy, self.labels, self.kinds, self.starts):
             digest.update(array.tobytes())
         return digest.hexdigest()
+
+    def _with_boxes(self, boxes: np.ndarray, **changes: Any) -> "Split":
+        changes |= {
+            name: getattr(self, name)[boxes] for name in ("xyxy", "labels", "kinds", "areas")
+        }
+        return dataclasses.replace(self, **changes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,13 +128,16 @@ class Dataset:
     readers: Mapping[str, Callable[[], Split]]
     _read: dict[str, Split] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
-    def split(self, name: str) -> Split:
-        """Read and check the named split."""
+    def split(self, name: str, labelled: bool = True) -> Split:
+        """Read the named split, which must have a box if `labelled`."""
         require(
             name in self.readers, f"the data has no {name!r} split, only {', '.join(self.readers)}"
         )
         if name not in self._read:
             self._read[name] = self.readers[name]()
         split = self._read[name]
-        require(len(split.labels), f"the {name} split has {len(split)} images but no labelled box")
+        require(
+            not labelled or (split.kinds == Kind.OBJECT).any(),
+            f"the {name} split has {len(split)} images but no labelled box",
+        )
         return split

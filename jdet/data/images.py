@@ -1,6 +1,8 @@
 """Finding image files, and turning them into upright RGB pixels of the size a network wants."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,8 +56,11 @@ def find_images(path: Path) -> list[Path]:
     return sorted(file for file in found if file.suffix.lower() in _SUFFIXES)
 
 
-def load_image(source: ImageSource, long_side: int | None = None) -> Resized:
-    """Decode an image, turn it upright, and scale its longer side to `long_side` if given."""
+def load_image(source: ImageSource, long_side: int | None = None, zoom: int = 1) -> Resized:
+    """Decode an image, turn it upright, and scale its longer side to `long_side` if given.
+
+    With a `zoom` of 2 the result has the same size, but shows only the middle half of each side.
+    """
     if isinstance(source, np.ndarray):
         is_image = source.size and (source.ndim == 2 or source.shape[2:] in ((3,), (4,)))
         require(
@@ -64,34 +69,56 @@ def load_image(source: ImageSource, long_side: int | None = None) -> Resized:
         )
         source = Image.fromarray(source)
     if isinstance(source, Image.Image):
-        return _resize(source, long_side, may_draft=False)
+        return _resize(source, long_side, zoom, may_draft=False)
+    with _opened(source) as image:
+        return _resize(image, long_side, zoom, may_draft=True)
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and height of the upright image, from its header where that is enough."""
+    with _opened(path) as image:
+        if image.format == "TIFF":
+            image.load()
+        return _turned(image.size, image)
+
+
+@contextlib.contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     try:
-        with Image.open(source, formats=[name for name in _FORMATS if _can_open(name)]) as image:
-            return _resize(image, long_side, may_draft=True)
+        with Image.open(path, formats=[name for name in _FORMATS if _can_open(name)]) as image:
+            yield image
     except Exception as error:  # Each of Pillow's decoders has its own way to fail.
-        raise JdetError(f"cannot read the image {source}: {error}") from None
+        raise JdetError(f"cannot read the image {path}: {error}") from None
+
+
+def _turned(size: tuple[int, int], image: Image.Image) -> tuple[int, int]:
+    is_on_its_side = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    return (size[1], size[0]) if is_on_its_side else size
 
 
 def _can_open(format_name: str) -> bool:
     return format_name in Image.registered_extensions().values()
 
 
-def _resize(image: Image.Image, long_side: int | None, may_draft: bool) -> Resized:
+def _resize(image: Image.Image, long_side: int | None, zoom: int, may_draft: bool) -> Resized:
     if image.format == "TIFF":
         image.load()  # Pillow turns a TIFF upright as it loads it.
     width, height = image.size
-    zoom = (long_side or max(width, height)) / max(width, height)
-    size = (max(round(width * zoom), 1), max(round(height * zoom), 1))
+    scale = (long_side or max(width, height)) / max(width, height)
+    size = (max(round(width * scale), 1), max(round(height * scale), 1))
     # A JPEG decodes much faster at a fraction of its size.
-    drafted = image.draft(None, size) if may_draft else None
-    resample = Image.Resampling.HAMMING if zoom < 1 else Image.Resampling.BILINEAR
-    resized = _rgb(image).resize(size, resample, box=drafted[1] if drafted else None)
+    drafted = image.draft(None, (size[0] * zoom, size[1] * zoom)) if may_draft else None
+    right, bottom = drafted[1][2:] if drafted else image.size
+    low, high = (1 - 1 / zoom) / 2, (1 + 1 / zoom) / 2
+    resample = Image.Resampling.HAMMING if scale * zoom < 1 else Image.Resampling.BILINEAR
+    resized = _rgb(image).resize(
+        size, resample, (low * right, low * bottom, high * right, high * bottom)
+    )
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     resized.info.clear()
     resized.getexif()[ExifTags.Base.Orientation] = orientation
     ImageOps.exif_transpose(resized, in_place=True)
-    original = (height, width) if orientation in _QUARTER_TURNS else (width, height)
-    return Resized(np.asarray(resized), original)
+    return Resized(np.asarray(resized), _turned((width, height), image))
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -12,12 +12,16 @@ import numpy as np
 from jdet.boxes import area
 from jdet.data.cache import DecodedSplit
 from jdet.data.gridmask import GridMask, draw_gridmask
+from jdet.data.patches import Cutout, draw_cutout, draw_pastes, is_cut_out, mirrored
 from jdet.options import Augmentation
 
+CROP_ZOOM = 2
+"""With centre crop, the device's pool is followed by the same images at this zoom."""
 # Whether a tile lies before the meeting point, in x and in y.
 _BEFORE_CENTRE = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
 _CORNERS = np.array([[0, 1], [2, 1], [0, 3], [2, 3]])
 _MIN_SIDE, _MAX_ASPECT, _MIN_VISIBLE = 2, 100, 0.1
+_MIN_VISIBLE_IN_CROP = 0.2
 
 
 class Plan(NamedTuple):
@@ -31,6 +35,8 @@ class Plan(NamedTuple):
     weight: np.ndarray  # (..): the layer's share of the blend
     mask: GridMask | None  # (.., 4, ...)
     hsv_gain: np.ndarray  # (images, 3)
+    pastes: np.ndarray | None = None  # (.., pastes, 4): rectangles that show their mirror image
+    cutout: Cutout | None = None
 
 
 class PlannedBoxes(NamedTuple):
@@ -87,7 +93,38 @@ def draw_plan(
         mask=draw_gridmask(augmentation.gridmask, size_wh, progress, random),
         hsv_gain=(1 + random.uniform(-1, 1, (count, 3)) * spread).astype(np.float32),
     )
-    return plan, _follow_boxes(data, pool, plan, to_output, zoom)
+    if augmentation.center_crop:
+        is_cropped = random.random(slot.shape) < augmentation.center_crop
+        plan = plan._replace(slot=(slot + len(pool) * is_cropped).astype(np.int32))
+    return _add_patches(
+        plan, *_follow_boxes(data, pool, plan, to_output, zoom), size, augmentation, random
+    )
+
+
+def _add_patches(
+    plan: Plan,
+    layer: np.ndarray,
+    label: np.ndarray,
+    xyxy: np.ndarray,
+    size: int,
+    augmentation: Augmentation,
+    random: np.random.Generator,
+) -> tuple[Plan, PlannedBoxes]:
+    """Add pastes and cutout to the plan; boxes come with the first and go with the second."""
+    images, layers = plan.weight.shape
+    if augmentation.copy_paste:
+        copied, pastes = draw_pastes(
+            layer, xyxy, images * layers, size, augmentation.copy_paste, random
+        )
+        plan = plan._replace(pastes=pastes.reshape(images, layers, -1, 4))
+        layer, label = np.r_[layer, layer[copied]], np.r_[label, label[copied]]
+        xyxy = np.vstack([xyxy, mirrored(xyxy[copied], size)])
+    image = (layer // layers).astype(np.int32)
+    keep = np.argsort(image, kind="stable")
+    if augmentation.cutout:
+        cutout = draw_cutout(images, size, augmentation.cutout, random)
+        plan, keep = plan._replace(cutout=cutout), keep[~is_cut_out(cutout, image, xyxy)[keep]]
+    return plan, PlannedBoxes(image[keep], label[keep], xyxy[keep])
 
 
 def _draw_affine(
@@ -114,15 +151,19 @@ def _draw_affine(
 
 def _follow_boxes(
     data: DecodedSplit, pool: np.ndarray, plan: Plan, to_output: np.ndarray, zoom: np.ndarray
-) -> PlannedBoxes:
-    """Move each tile's boxes as its pixels move, and drop those of which too little is left."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Move each tile's boxes as its pixels move; give the layer, label and place of those left."""
     size = data.image_size
-    boxes, tile = data.split.boxes_of(pool[plan.slot].ravel())
+    boxes, tile = data.split.boxes_of(pool[plan.slot % len(pool)].ravel())
+    source = data.split.xyxy[boxes]
+    is_cropped = (plan.slot >= len(pool)).ravel()[tile]
+    zoomed = np.where(is_cropped[:, None], (source - 0.5) * CROP_ZOOM + 0.5, source)
+    source = zoomed.clip(0, 1)
     layer = tile // 4
     size_wh, origin = (
         np.tile(part.reshape(-1, 2), 2)[tile] for part in (plan.size_wh, plan.origin)
     )
-    on_canvas = np.clip(data.split.xyxy[boxes] * size_wh + origin, 0, 2 * size)
+    on_canvas = np.clip(source * size_wh + origin, 0, 2 * size)
 
     matrix = to_output.reshape(-1, 3, 3).astype(np.float32)[layer]
     corners = on_canvas[:, _CORNERS] @ matrix[:, :2, :2].swapaxes(1, 2) + matrix[:, None, :2, 2]
@@ -132,10 +173,10 @@ def _follow_boxes(
     shorter, longer = np.minimum(width, height), np.maximum(width, height)
     keep = (
         (plan.weight.ravel()[layer] > 0)
+        & (area(source) >= _MIN_VISIBLE_IN_CROP * area(zoomed))
         & (area(on_canvas) > 0)
         & (shorter > _MIN_SIDE)
         & (longer < _MAX_ASPECT * shorter)
         & (width * height > _MIN_VISIBLE * zoom.ravel()[layer] ** 2 * area(on_canvas))
     )
-    image = layer[keep] // plan.weight.shape[1]
-    return PlannedBoxes(image.astype(np.int32), data.split.labels[boxes[keep]], xyxy[keep])
+    return layer[keep], data.split.labels[boxes[keep]], xyxy[keep]

@@ -28,15 +28,34 @@ def _render_image(pool: Array, plan: Plan) -> Array:
     layers = [_render_layer(pool, plan, layer) for layer in range(len(plan.weight))]
     blended = [functools.reduce(jnp.add, planes) / 255 for planes in zip(*layers, strict=True)]
     coloured = _scale_hsv(unfused_on_cpu(blended), jnp.asarray(plan.hsv_gain))
+    if plan.cutout is not None:
+        rows, columns = _within(jnp.asarray(plan.cutout.xyxy), pool.shape[1])
+        for in_row, in_column, colour in zip(
+            rows, columns, jnp.asarray(plan.cutout.colour), strict=True
+        ):
+            covered = in_row[:, None] & in_column[None]
+            coloured = [jnp.where(covered, *pair) for pair in zip(colour, coloured, strict=True)]
     return jnp.stack(unfused_on_cpu(coloured), -1)
+
+
+def _within(xyxy: Array, size: int) -> tuple[Array, Array]:
+    """For each rectangle, which rows and which columns have their centres in it."""
+    centres = jnp.arange(size)[None] + 0.5
+    left, top, right, bottom = xyxy.T[..., None]
+    return (centres >= top) & (centres < bottom), (centres >= left) & (centres < right)
 
 
 def _render_layer(pool: Array, plan: Plan, layer: int) -> Planes:
     """One layer times its weight: one coordinate map, then one bilinear gather."""
     size = pool.shape[1]
     centres = jnp.arange(size) + 0.5
-    matrix = plan.to_canvas[layer]
-    canvas = [row[0] * centres[None] + row[1] * centres[:, None] + row[2] for row in matrix]
+    x, y = centres[None], centres[:, None]
+    if plan.pastes is not None:
+        rows, columns = (
+            part.astype(jnp.float32) for part in _within(jnp.asarray(plan.pastes[layer]), size)
+        )
+        x = jnp.where(rows.T @ columns > 0, size - x, x)
+    canvas = [row[0] * x + row[1] * y + row[2] for row in plan.to_canvas[layer]]
     is_right, is_below = (canvas[axis] >= plan.centre[layer, axis] for axis in (0, 1))
 
     def of_tile(values: jax.typing.ArrayLike) -> Array:

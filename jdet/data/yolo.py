@@ -8,13 +8,12 @@ from typing import Any
 
 import yaml
 
-from jdet.data.dataset import Dataset, Split
+from jdet.data.annotations import Repairs, read_text
+from jdet.data.dataset import SPLIT_SPELLINGS, Dataset, Split
 from jdet.data.images import find_images
-from jdet.data.text import Repairs, read_text
 from jdet.data.yolo_labels import read_labels
 from jdet.errors import JdetError, require
 
-_SPLIT_SPELLINGS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
 _UNSET: tuple[object, ...] = (None, "", "null", "~", [])
 _NAMES_FILE = "classes.txt"
 _MAX_CLASSES = 100_000
@@ -45,7 +44,7 @@ def _from_yaml(path: Path) -> Dataset:
     root = stated if stated.is_dir() else path.parent
     names = _names(content, path)
     readers = {}
-    for split, spellings in _SPLIT_SPELLINGS.items():
+    for split, spellings in SPLIT_SPELLINGS.items():
         if keys := [key for key in spellings if content.get(key) not in _UNSET]:
             entries = content[keys[0]] if isinstance(content[keys[0]], list) else [content[keys[0]]]
             require(all(isinstance(e, str) for e in entries), f"{path}: {split} must list paths")
@@ -61,7 +60,7 @@ def _from_folder(root: Path) -> Dataset:
     lines = read_text(names_file).strip().splitlines()
     names = _checked([line.strip() for line in lines], names_file)
     readers = {}
-    for split, spellings in _SPLIT_SPELLINGS.items():
+    for split, spellings in SPLIT_SPELLINGS.items():
         places = [place for name in spellings for place in (f"images/{name}", name)]
         if existing := [place for place in places if (root / place).is_dir()]:
             readers[split] = functools.partial(_read_split, existing[:1], root, names)

@@ -5,18 +5,16 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jdet.data.text import Repairs, read_text
+from jdet.data.annotations import ImageBoxes, Repairs, read_text
+from jdet.data.dataset import Box
 from jdet.errors import JdetError
 
-Row = tuple[int, float, float, float, float]
-
 _OVERSHOOT = 0.25  # How far outside 0..1 a value may lie and still be taken for a fraction.
-_ROUNDING = 1e-3
 
 
-def read_labels(path: Path, names: Sequence[str], repairs: Repairs) -> list[Row]:
-    """The file's objects as class, left, top, right and bottom, clipped to the image."""
-    rows: dict[Row, None] = {}
+def read_labels(path: Path, names: Sequence[str], repairs: Repairs) -> list[Box]:
+    """The file's objects, clipped to the image."""
+    boxes = ImageBoxes(repairs)
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip(" \t,;"):
             continue
@@ -26,17 +24,8 @@ def read_labels(path: Path, names: Sequence[str], repairs: Repairs) -> list[Row]
             corners = _corners(values)
         except ValueError as error:
             raise JdetError(f"{place}: {error}") from None
-        left, top, right, bottom = (min(max(value, 0.0), 1.0) for value in corners)
-        row = (label, left, top, right, bottom)
-        if right <= left or bottom <= top:
-            repairs.note("Boxes of no size, dropped", place)
-        elif row in rows:
-            repairs.note("Duplicate rows, dropped", place)
-        else:
-            if min(corners) < -_ROUNDING or max(corners) > 1 + _ROUNDING:
-                repairs.note("Boxes past the image's edge, clipped", place)
-            rows[row] = None
-    return list(rows)
+        boxes.add(place, Box(label, *corners))
+    return boxes.rows()
 
 
 def _parse(line: str, names: Sequence[str]) -> tuple[int, list[float]]:

@@ -1,7 +1,16 @@
-"""Running trained models: the `Detector`, NMS and evaluation."""
+"""Running trained models: the `Detector`, NMS, tiles and evaluation."""
 
 from jdet.inference.detector import Detector
-from jdet.inference.evaluation import evaluate_split, note_crowded_images
+from jdet.inference.evaluation import detect_split, evaluate_split, note_crowded_images
 from jdet.inference.nms import Suppression, suppress
+from jdet.inference.tiles import detect_in_tiles
 
-__all__ = ["Detector", "Suppression", "evaluate_split", "note_crowded_images", "suppress"]
+__all__ = [
+    "Detector",
+    "Suppression",
+    "detect_in_tiles",
+    "detect_split",
+    "evaluate_split",
+    "note_crowded_images",
+    "suppress",
+]

@@ -12,7 +12,9 @@ from jdet.metrics import Detections
 _GOLDEN_RATIO = 0.618  # Steps of this round the colour wheel keep neighbouring classes apart.
 
 
-def draw_detections(pixels: np.ndarray, found: Detections, names: Sequence[str]) -> Image.Image:
+def draw_detections(
+    pixels: np.ndarray, found: Detections, names: Sequence[str], with_scores: bool = True
+) -> Image.Image:
     """The RGB pixels with a labelled box for each detection, the surest on top."""
     image = Image.fromarray(pixels)
     pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
@@ -22,7 +24,7 @@ def draw_detections(pixels: np.ndarray, found: Detections, names: Sequence[str])
             round(255 * c) for c in colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.85, 0.75)
         )
         pen.rectangle(box, outline=colour, width=line)
-        text = f"{printable(names[label])} {score:.2f}"
+        text = printable(names[label]) + f" {score:.2f}" * with_scores
         _, _, width, height = font.getbbox(text)
         left, top = (
             max(min(box[0], image.width - width - 2 * line), 0),

@@ -1,0 +1,55 @@
+"""`jdet.preview`."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jdet.api.training import DataSource
+from jdet.boxes import Detections
+from jdet.data import decode_split, load_dataset
+from jdet.data.batches import Batches
+from jdet.errors import require, require_free
+from jdet.options import PreviewOptions
+from jdet.report.drawing import draw_detections
+
+
+def preview(
+    data: DataSource, *, out: str | os.PathLike[str] | None = None, **options: Any
+) -> Image.Image:
+    """Draw a batch of augmented training images, with their boxes, on one sheet.
+
+    Args:
+        out: A `.jpg` or `.png` file to write the sheet to.
+        **options: Fields of `PreviewOptions`, such as `mixup` and `seed`.
+    """
+    settings = PreviewOptions(**options)
+    if out is not None:
+        require(
+            Path(out).suffix.lower() in (".jpg", ".jpeg", ".png"),
+            f"{out} must be a .jpg or .png file",
+        )
+        require_free([Path(out)])
+    dataset, size = load_dataset(data), settings.image_size
+    decoded = decode_split(dataset.split("train"), size)
+    # One window of images is enough, and the last step has GridMask at full strength.
+    batches = Batches(
+        decoded, settings, settings.batch_size, settings.seed, window=4 * settings.batch_size
+    )
+    step = batches.steps_per_epoch - 1
+    ((images, _),), boxes = batches.iterate(range(step, step + 1)), batches.plan(step)[1]
+
+    columns = math.ceil(math.sqrt(len(images)))
+    sheet = Image.new("RGB", (columns * size, math.ceil(len(images) / columns) * size))
+    for index, pixels in enumerate((np.asarray(images) * 255).round().astype(np.uint8)):
+        own = boxes.image == index
+        found = Detections(boxes.xyxy[own], np.ones(own.sum()), boxes.label[own])
+        picture = draw_detections(pixels, found, dataset.names, with_scores=False)
+        sheet.paste(picture, (index % columns * size, index // columns * size))
+    if out is not None:
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        sheet.save(out, quality=90)
+    return sheet

@@ -1,0 +1,34 @@
+import numpy as np
+
+from jdet.data import Split, decode_split
+from jdet.data.anchors import fit_anchors, possible_recall, refit_anchors
+from jdet.models.config import COCO_ANCHORS
+from tests.helpers import write_files
+
+
+def test_possible_recall_needs_both_sides_within_four_times():
+    assert (
+        possible_recall(
+            np.array([[39, 3], [41, 10], [10, 2], [100, 100]]), np.array([[10, 10], [90, 300]])
+        )
+        == 0.5
+    )
+
+
+def test_clusters_are_found_and_sorted_by_area():
+    random, centres = np.random.default_rng(0), np.array([[4, 9], [40, 10], [60, 90]])
+    sizes = np.repeat(centres, 100, 0) * random.uniform(0.95, 1.05, (300, 2))
+    np.testing.assert_allclose(fit_anchors(sizes, 3, random), centres, rtol=0.05)
+    assert fit_anchors(sizes[:2], 3, random) is None
+
+
+def test_only_unsuitable_anchors_are_replaced(tmp_path):
+    image, random = write_files(tmp_path, {"a.png": None}) / "a.png", np.random.default_rng(0)
+
+    def refit(low, high):
+        rows = [(0, 0, 0, *size) for size in random.uniform(low, high, (60, 2))]
+        return refit_anchors(COCO_ANCHORS, decode_split(Split.from_rows([image], [rows]), 128))
+
+    assert refit(0.1, 0.9) is COCO_ANCHORS
+    tiny = np.array(refit(0.016, 0.05))
+    assert tiny.shape == (3, 3, 2) and tiny.min() >= 2 and tiny.max() < 7
