@@ -130,6 +130,8 @@ class TrainOptions(Augmentation):
     """Strength of the L1 penalty on their β."""
     scale_rate: float = 1.0
     """Multiplies the learning rate of γ, so that a short sparse run can take γ to zero."""
+    recalibrate: bool | None = None
+    """Measure batch statistics afresh for each validation. Default: with sparsity."""
     residuals: bool = False
     """Count the channels of residual blocks as prunable, which the building paper does not."""
     box_gain: float = 0.05
@@ -175,5 +177,7 @@ class FineTuneOptions(TrainOptions):
     """The last learning rate, as a fraction of the first."""
     schedule: str = "cosine"
     """linear or cosine."""
+    recalibrate: bool | None = True
+    """Measure batch statistics afresh for each validation."""
     accumulate: int | None = 1
     """Batches summed into an update."""

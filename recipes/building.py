@@ -199,7 +199,11 @@ class Building:
         )
 
         say("Stage 4 of 4: fine-tuning.")
-        tuning: Any = shared | {"epochs": self.fine_tune_epochs, "accumulate": 1}
+        tuning: Any = shared | {
+            "epochs": self.fine_tune_epochs,
+            "accumulate": 1,
+            "recalibrate": True,
+        }
         tuned = jdet.train(data, out=out / "fine-tuned", weights=pruned.best, **tuning)
         return {
             "baseline": baseline.best,

@@ -26,11 +26,11 @@ from jdet.pruning import (
     scale_importance,
 )
 from jdet.pruning.planning import require_ratio
+from jdet.pruning.recalibration import CALIBRATION_IMAGES
 from jdet.runtime import resolve_precision
 from jdet.tracing import channel_graph
 from jdet.training import Run
 
-_CALIBRATION_IMAGES = 256
 _NEGLIGIBLE_SCALE = 0.1
 
 
@@ -68,11 +68,9 @@ def prune(
         variables = cut(plan, fold_constants(plan, network, variables, example_images()))
         _report(plan, parent, count_parameters(variables))
         batches = Batches(train_split, settings, settings.batch_size, settings.seed)
-        steps = range(max(_CALIBRATION_IMAGES // settings.batch_size, 1))
+        images = batches.images_before(batches.steps_per_epoch, CALIBRATION_IMAGES)
         with executing(Execution(dtype=resolve_precision(settings.precision))):
-            variables = recalibrate(
-                network, variables, (images for images, _ in batches.iterate(steps))
-            )
+            variables = recalibrate(network, variables, images)
         return dataclasses.replace(parent, variables=variables)
 
     origin = {"weights": fingerprint(parent.variables), "ratio": ratio, "rank_bias": rank_bias}

@@ -1,6 +1,7 @@
 """Training batches as a pure function of the seed and the step."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -105,6 +106,11 @@ class Batches:
                 plan, targets = jax.device_put((plan, self._pad(boxes)), divided)
                 yield self._render(pixels, plan), targets
 
+    def images_before(self, step: int, count: int) -> Iterator[Array]:
+        """The images of the batches that lead up to this step: at most about `count`."""
+        steps = range(max(step - math.ceil(count / self.batch_size), 0), step)
+        return (images for images, _ in self.iterate(steps))
+
     def _starts_window(self, step: int) -> bool:
         first = step % self.steps_per_epoch * self.batch_size
         return self.window < len(self.data) and first % self.window == 0
@@ -122,6 +128,13 @@ class Batches:
         return order.take(start + np.arange(self.window), mode="wrap"), places - start
 
     def _load(self, pool: np.ndarray) -> Array:
+        return self._whole_pool if self.window >= len(self.data) else self._upload(pool)
+
+    @functools.cached_property
+    def _whole_pool(self) -> Array:
+        return self._upload(np.arange(len(self.data)))
+
+    def _upload(self, pool: np.ndarray) -> Array:
         squares = [view.squares(pool) for view in self._views]
         pixels = np.concatenate(squares) if len(squares) > 1 else squares[0]
         return jax.device_put(pixels, NamedSharding(self.mesh, PartitionSpec()))

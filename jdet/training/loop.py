@@ -18,8 +18,9 @@ from jdet.data.batches import Batches
 from jdet.errors import require
 from jdet.inference import Detector, evaluate_split
 from jdet.loss import Gains, Targets, detection_loss
-from jdet.nn import Execution
+from jdet.nn import Execution, executing
 from jdet.options import TrainOptions
+from jdet.pruning.recalibration import CALIBRATION_IMAGES, recalibrate
 from jdet.runtime import resolve_precision
 from jdet.training.optimizer import Optimizer
 from jdet.training.run import Epoch, Run
@@ -81,7 +82,13 @@ def fit(
             and all(np.isfinite(a).all() for a in jax.tree.leaves(snapshot.average)),
             f"training diverged in epoch {epoch}, which was not saved: try a lower learning rate",
         )
-        detector = dataclasses.replace(start, variables=snapshot.average)
+        variables = snapshot.average
+        if options.is_sparse if options.recalibrate is None else options.recalibrate:
+            # Running statistics lag the weights, and with small γ the lag swamps the signal.
+            with executing(execution):
+                images = batches.images_before(steps.stop, CALIBRATION_IMAGES)
+                variables = recalibrate(start.network, variables, images)
+        detector = dataclasses.replace(start, variables=variables)
         scores = evaluate_split(detector, val, "yolov5", options.precision)
         figures = (scores.precision, scores.recall, scores.map50, scores.map, scores.fitness)
         rate, seconds = float(schedule(steps[-1]).weights), time.perf_counter() - began
