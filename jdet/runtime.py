@@ -32,7 +32,7 @@ def configure() -> None:
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             libc.mallopt(parameter, value)
     nearest = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
-    if jax.config.jax_compilation_cache_dir is None and os.access(nearest, os.W_OK):
+    if jax.config.values["jax_compilation_cache_dir"] is None and os.access(nearest, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

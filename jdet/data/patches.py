@@ -28,7 +28,9 @@ def draw_cutout(images: int, size: int, probability: float, random: np.random.Ge
     sides *= random.random((images, 1, 1)) < probability
     centre = random.uniform(0, size, (*shape, 2))
     xyxy = np.concatenate([centre - sides / 2, centre + sides / 2], -1).round()
-    return Cutout(xyxy.astype(np.float32), np.float32(random.integers(64, 192, (*shape, 3)) / 255))
+    return Cutout(
+        xyxy.astype(np.float32), np.array(random.integers(64, 192, (*shape, 3)) / 255, np.float32)
+    )
 
 
 def is_cut_out(cutout: Cutout, image: np.ndarray, xyxy: np.ndarray) -> np.ndarray:
@@ -38,7 +40,9 @@ def is_cut_out(cutout: Cutout, image: np.ndarray, xyxy: np.ndarray) -> np.ndarra
 
 def mirrored(xyxy: np.ndarray, size: int) -> np.ndarray:
     """The boxes reflected about the image's vertical centre line."""
-    return xyxy[:, [2, 1, 0, 3]] * np.float32([-1, 1, -1, 1]) + np.float32([size, 0, size, 0])
+    return xyxy[:, [2, 1, 0, 3]] * np.array([-1, 1, -1, 1], np.float32) + np.array(
+        [size, 0, size, 0], np.float32
+    )
 
 
 def draw_pastes(

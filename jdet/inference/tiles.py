@@ -69,8 +69,8 @@ def detect_in_tiles(
     for left, top in itertools.product(*(tile_starts(side, tile) for side in size_wh)):
         part = pixels[top : top + tile, left : left + tile]
         found = detector(part, suppression, precision)
-        found = found._replace(xyxy=found.xyxy + np.float32([left, top, left, top]))
-        frame = np.float32([left, top, left + part.shape[1], top + part.shape[0]])
+        found = found._replace(xyxy=found.xyxy + np.array([left, top, left, top], np.float32))
+        frame = np.array([left, top, left + part.shape[1], top + part.shape[0]], np.float32)
         is_cut = (np.abs(found.xyxy - frame) < _EDGE * tile) & (frame != [0, 0, *size_wh])
         is_piece = is_cut.any(1)
         views.append(Detections(*(field[~is_piece] for field in found)))

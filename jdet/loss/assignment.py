@@ -11,7 +11,7 @@ from jdet.boxes import xyxy_to_xywh
 
 MAX_ANCHOR_RATIO = 4.0
 # The box's own cell, then its neighbours to the left, above, to the right and below.
-_NUDGES = np.float32([[0, 0], [-0.5, 0], [0, -0.5], [0.5, 0], [0, 0.5]])
+_NUDGES = np.array([[0, 0], [-0.5, 0], [0, -0.5], [0.5, 0], [0, 0.5]], np.float32)
 
 
 class Targets(NamedTuple):
