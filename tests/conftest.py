@@ -8,8 +8,13 @@ import jdet
 from jdet.data.scenes import write_street_scenes
 from tests.helpers import TINY, TINY_TRAINING
 
-jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")  # No TF32 on a GPU.
+# No implicit broadcasting, and no TF32 on a GPU; in processes that the tests start, too.
+for name, value in {
+    "jax_numpy_rank_promotion": "raise",
+    "jax_default_matmul_precision": "highest",
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = value
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -17,7 +18,10 @@ def miniature(tmp_path_factory):
     """The README's command, run once: its folder, and all that it printed."""
     out = tmp_path_factory.mktemp("miniature")
     command = [sys.executable, "-m", "recipes.building", "--activation", "mish", "--out", out]
-    return out, subprocess.check_output(command, text=True)
+    defaults = {
+        key: value for key, value in os.environ.items() if key != "JAX_DEFAULT_MATMUL_PRECISION"
+    }
+    return out, subprocess.check_output(command, text=True, env=defaults)
 
 
 def test_the_miniature_learns_and_survives_pruning(miniature):

@@ -38,8 +38,8 @@ def write_results(path: Path, split: Split, classes: int, found: Iterable[Detect
     files[0].parent.mkdir(parents=True, exist_ok=True)
     (image_ids, category_ids), results = _coco_ids(split, classes) if is_coco else ((), ()), []
     for index, (xyxy, scores, labels) in enumerate(found):
-        boxes = np.hstack([xyxy[:, :2], xyxy[:, 2:] - xyxy[:, :2]]).astype(float).round(2).tolist()
-        rows = zip(boxes, scores.astype(float).round(6).tolist(), labels.tolist(), strict=True)
+        boxes = np.hstack([xyxy[:, :2], xyxy[:, 2:] - xyxy[:, :2]]).astype(float).round(4).tolist()
+        rows = zip(boxes, scores.astype(float).round(8).tolist(), labels.tolist(), strict=True)
         if is_coco:
             results += [
                 {

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import logging
 import os
 import shutil
 from pathlib import Path
@@ -44,6 +43,7 @@ def save(
         "config": dataclasses.asdict(detector.config),
         "names": list(detector.names),
         "image_size": detector.image_size,
+        "fingerprint": fingerprint(trees[_VARIABLES]),
     }
     if progress:
         # As one array: Orbax's cost is mostly for each leaf, and this is written every epoch.
@@ -51,14 +51,15 @@ def save(
         trees[_TRAINING] = {"bytes": np.frombuffer(data, np.uint8)}
         layout = [[leaf.dtype.name, leaf.shape] for leaf in progress.leaves]
         description[_TRAINING] = {"record": progress.record, "layout": json.dumps(layout)}
-    description["sha256"] = {name: fingerprint(tree) for name, tree in trees.items()}
-    description["checksum"] = _checksum(description)
 
     partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     for name, tree in trees.items():
         _checkpointer().save(partial / name, tree)
+    files = sorted(file for file in partial.rglob("*") if file.is_file())
+    description["files"] = {file.relative_to(partial).as_posix(): _digest(file) for file in files}
+    description["checksum"] = _checksum(description)
     (partial / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
     if path.exists():
         shutil.rmtree(previous, ignore_errors=True)
@@ -83,7 +84,7 @@ def load_checkpoint(path: Path) -> Detector:
 
 def holds_same_variables(path: Path, other: Path) -> bool:
     """Whether two checkpoints describe the same arrays, without reading those."""
-    first, second = (_describe(folder)["sha256"][_VARIABLES] for folder in (path, other))
+    first, second = (_describe(folder)["fingerprint"] for folder in (path, other))
     return first == second
 
 
@@ -102,6 +103,11 @@ def load_progress(path: Path) -> Progress | None:
 def _checksum(description: dict[str, Any]) -> str:
     content = {key: value for key, value in description.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _sibling(path: Path, role: str) -> Path:
@@ -138,14 +144,10 @@ def _describe(path: Path) -> dict[str, Any]:
 
 
 def _restore(path: Path, description: dict[str, Any], name: str) -> Any:
-    logging.disable(logging.CRITICAL)  # Orbax logs each failure, with tracebacks, as it raises it.
-    try:
-        tree = _checkpointer().restore((path / name).absolute())
-        is_whole = fingerprint(tree) == description["sha256"][name]
-    except Exception:  # Orbax and TensorStore raise many kinds.
-        raise _damaged(path, f"its {name} folder cannot be read") from None
-    finally:
-        logging.disable(logging.NOTSET)
-    if not is_whole:
-        raise _damaged(path, f"its {name} folder does not match its checksum")
-    return tree
+    # Checked first, because Orbax answers a damaged file with pages of tracebacks from its threads.
+    for file, digest in description["files"].items():
+        if file.startswith(name) and not (
+            (path / file).is_file() and _digest(path / file) == digest
+        ):
+            raise _damaged(path, f"{file} is missing or altered")
+    return _checkpointer().restore((path / name).absolute())
