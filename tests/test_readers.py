@@ -136,6 +136,11 @@ def test_voc_official_layout(tmp_path):
     assert dataset.split("val").kinds.tolist() == [Kind.DIFFICULT, Kind.OBJECT]
 
 
+def test_one_name_is_one_class_however_it_is_typed(tmp_path):
+    files = {"a.xml": voc("caf\u00e9"), "b.xml": voc(" cafe\u0301 "), "a.jpg": None, "b.jpg": None}
+    assert load_dataset(write_files(tmp_path, files)).names == ("caf\u00e9",)
+
+
 def test_voc_namesakes_in_subfolders(tmp_path):
     files = {
         f"val/{name}/1.{suffix}": voc(name) if suffix == "xml" else None

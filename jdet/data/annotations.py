@@ -4,6 +4,7 @@ import collections
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,12 @@ def read_in_pixels(
             repairs.note("Images without boxes, used as background", image)
     repairs.show()
     return Split.from_rows(list(found), list(found.values()))
+
+
+def class_name(place: object, text: Any) -> str:
+    """The name stripped, and with accents composed, so that one name is one class."""
+    require(isinstance(text, str | int) and str(text).strip(), f"{place}: a class has no name")
+    return unicodedata.normalize("NFC", str(text).strip())
 
 
 def numbers(place: str, fields: Iterable[Any]) -> list[float]:

@@ -8,7 +8,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from jdet.boxes import Kind
-from jdet.data.annotations import numbers, read_in_pixels, read_json, require_stated_size
+from jdet.data.annotations import (
+    class_name,
+    numbers,
+    read_in_pixels,
+    read_json,
+    require_stated_size,
+)
 from jdet.data.dataset import Box, Dataset, Split, split_named_in
 from jdet.data.images import find_images
 from jdet.errors import JdetError, require
@@ -62,7 +68,7 @@ def _categories(file: Path, content: Any) -> dict[int, str]:
         used = {annotation["category_id"] for annotation in content.get("annotations", ())}
         parents = {category.get("supercategory") for category in content["categories"]}
         return {
-            category["id"]: str(category["name"])
+            category["id"]: class_name(file, category["name"])
             for category in sorted(content["categories"], key=lambda category: category["id"])
             if category["id"] in used
             or category["name"] not in parents

@@ -8,7 +8,13 @@ from xml.etree import ElementTree
 
 from jdet.boxes import Kind
 from jdet.console import say
-from jdet.data.annotations import numbers, read_in_pixels, read_text, require_stated_size
+from jdet.data.annotations import (
+    class_name,
+    numbers,
+    read_in_pixels,
+    read_text,
+    require_stated_size,
+)
 from jdet.data.dataset import SPLIT_SPELLINGS, Box, Dataset, Split, split_named_in
 from jdet.data.images import find_images
 from jdet.errors import JdetError, require
@@ -48,9 +54,7 @@ def _parse(file: Path) -> ElementTree.Element:
 
 
 def _name(file: Path, item: ElementTree.Element) -> str:
-    name = item.findtext("name", "").strip()
-    require(name, f"{file}: an object has no name")
-    return name
+    return class_name(file, item.findtext("name"))
 
 
 def _pair(documents: dict[Path, ElementTree.Element], images: Sequence[Path]) -> Annotated:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from jdet.data.annotations import Repairs, read_text
+from jdet.data.annotations import Repairs, class_name, read_text
 from jdet.data.dataset import SPLIT_SPELLINGS, Dataset, Split
 from jdet.data.images import find_images
 from jdet.data.yolo_labels import read_labels
@@ -58,7 +58,7 @@ def _from_folder(root: Path) -> Dataset:
     if names_file is None:
         raise JdetError(f"{root} holds neither a data.yaml nor a {_NAMES_FILE} to name the classes")
     lines = read_text(names_file).strip().splitlines()
-    names = _checked([line.strip() for line in lines], names_file)
+    names = _checked(lines, names_file)
     readers = {}
     for split, spellings in SPLIT_SPELLINGS.items():
         places = [place for name in spellings for place in (f"images/{name}", name)]
@@ -87,9 +87,8 @@ def _names(content: dict[str, Any], path: Path) -> tuple[str, ...]:
 
 
 def _checked(names: list[Any], path: Path) -> tuple[str, ...]:
-    is_text = names and all(isinstance(name, str) and name for name in names)
-    require(is_text, f"{path}: every class needs a name")
-    return tuple(names)
+    require(names, f"{path} names no class")
+    return tuple(class_name(path, name) for name in names)
 
 
 def _portable(entry: str) -> str:

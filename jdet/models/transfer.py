@@ -1,6 +1,7 @@
 """Carrying weights from one network to another, by the role of each block."""
 
 import collections
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,8 +74,12 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     if list(names) == list(known):
         return np.arange(len(names))
     exact = {name: index for index, name in enumerate(known)}
-    folded = {name.casefold(): index for name, index in exact.items()}
-    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in names])
+    folded = {_folded(name): index for name, index in exact.items()}
+    return np.array([exact.get(name, folded.get(_folded(name), -1)) for name in names])
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def select_classes(variables: Variables, config: ModelConfig, classes: np.ndarray) -> Variables:
