@@ -25,7 +25,7 @@ def table(split):
 def test_visdrone(tmp_path):
     rows = [
         "4,6,8,3,1,4,0,0,",
-        "4,6,8,3,1,4,0,0",
+        '"4","6",8,3,1,4,0,0',
         "1,1,5,0,1,2,0,0",
         "0,0,9,9,0,0,0,0",
         "2,2,3,3,0,11,0,0",
@@ -47,7 +47,12 @@ def test_visdrone(tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [("1,2,3", "8 numbers"), ("1,1,5,5,1,12,0,0", "category"), ("left,top", "not a number")],
+    [
+        ("1,2,3", "8 numbers"),
+        ("1.219;1;5;5;1;1;0;0", "whole numbers"),
+        ("1,1,5,5,1,12,0,0", "category"),
+        ("left,top", "not a number"),
+    ],
 )
 def test_bad_visdrone_rows(tmp_path, row, cause):
     write_files(tmp_path, {"val/annotations/a.txt": f"\n{row}", "val/images/a.jpg": None})

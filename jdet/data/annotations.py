@@ -111,7 +111,7 @@ def numbers(place: str, fields: Iterable[Any]) -> list[float]:
 def number_rows(path: Path) -> Iterator[tuple[str, list[float]]]:
     """The place and numbers of each row. Commas, semicolons or spaces separate them."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if fields := line.strip(" \t,;"):
+        if fields := line.replace('"', "").strip(" \t,;"):
             place = f"{path}:{number}"
             yield place, numbers(place, re.split(r"\s*[,;]\s*|\s+", fields))
 

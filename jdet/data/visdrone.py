@@ -44,6 +44,7 @@ def _read_split(folder: Path) -> Split:
         file = folder / "annotations" / f"{image.stem}.txt"
         for place, row in number_rows(file) if file.exists() else ():
             require(len(row) in (6, 8), f"{place}: expected 8 numbers, but found {len(row)}")
+            require(all(value.is_integer() for value in row), f"{place}: expected whole numbers")
             left, top, width, height, counts, category = row[:6]
             require(
                 category in range(_OTHERS + 1), f"{place}: {category:g} is not a category, 0 to 11"

@@ -15,7 +15,7 @@ _GOLDEN_RATIO = 0.618  # Steps of this round the colour wheel keep neighbouring 
 def draw_detections(
     pixels: np.ndarray, found: Detections, names: Sequence[str], with_scores: bool = True
 ) -> Image.Image:
-    """The RGB pixels with a labelled box for each detection, the surest on top."""
+    """The RGB pixels with a box for each detection, the surest on top, labelled unless tiny."""
     image = Image.fromarray(pixels)
     pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
     font = ImageFont.load_default(max(7 * line, 11))
@@ -26,6 +26,8 @@ def draw_detections(
         pen.rectangle(box, outline=colour, width=line)
         text = printable(names[label]) + f" {score:.2f}" * with_scores
         _, _, width, height = font.getbbox(text)
+        if max(box[2] - box[0], box[3] - box[1]) < 2 * height:  # Labels would hide such objects.
+            continue
         left, top = (
             max(min(box[0], image.width - width - 2 * line), 0),
             max(box[1] - height - line, 0),
