@@ -13,7 +13,7 @@ import jdet
 from jdet.errors import require, require_free
 from jdet.report.tables import print_table
 
-_LATENCY_RUNS = 30
+_LATENCY_RUNS = 100
 
 
 class Figures(NamedTuple):
