@@ -12,11 +12,17 @@ from typing import Any, TypeVar
 import jax
 
 from jdet.errors import require_choice
+from jdet.hosts import join_hosts
 from jdet.options import PRECISIONS
 
 Arrays = TypeVar("Arrays")
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_CUDA_GRAPH_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+_compiling_for_onednn = jax.make_user_context(False)
 
 
 def configure() -> None:
@@ -24,17 +30,21 @@ def configure() -> None:
 
     It turns on JAX's persistent compilation cache, unless one is set already, and, where JAX
     has only the CPU, stops glibc from returning the step's scratch memory to the system after
-    every step. Call it before the first JAX computation.
+    every step. It also joins the other hosts of a run, if there are any. Call it
+    before the first JAX computation.
     """
     has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if platform.libc_ver()[0] == "glibc" and not has_accelerator:
         libc = ctypes.CDLL(None)
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             libc.mallopt(parameter, value)
+    join_hosts()
+    if jax.distributed.is_initialized():
+        return  # Only the first process would fill the cache, and the others would wait for it.
     nearest = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
     if jax.config.values["jax_compilation_cache_dir"] is None and os.access(nearest, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def cache_folder() -> Path:
@@ -43,8 +53,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("JDET_CACHE") or user_cache / "jdet").absolute()
 
 
-def compile_tuned(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-    """`jax.jit` with the compiler options that suit this machine. It cannot be nested in a jit."""
+def compile_tuned(
+    function: Callable[..., Any], is_brief: bool = False, **jit_options: Any
+) -> Callable[..., Any]:
+    """`jax.jit` with the compiler options that suit this machine. It cannot be nested in a jit.
+
+    Args:
+        is_brief: On a GPU, launching the kernels may take longer than running them.
+    """
     options: dict[str, Any] = {}
     if _has_onednn():
         options = {
@@ -53,15 +69,34 @@ def compile_tuned(function: Callable[..., Any], **jit_options: Any) -> Callable[
             "xla_cpu_prefer_vector_width": 512,
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         }
-    return jax.jit(function, compiler_options=options, **jit_options)
+    elif is_brief and jax.default_backend() == "gpu":
+        options = _CUDA_GRAPH_OPTIONS
+
+    @functools.wraps(function)
+    def traced(*arguments: Any) -> Any:
+        with _compiling_for_onednn(_has_onednn()):
+            return function(*arguments)
+
+    return jax.jit(traced, compiler_options=options, **jit_options)
 
 
-def unfused_on_cpu(arrays: Arrays) -> Arrays:
-    """Have XLA's CPU compiler finish these arrays first; it cannot vectorise some fused loops."""
+def compiles_for_onednn() -> bool:
+    """Whether the function that is being traced will hand its convolutions to oneDNN."""
+    return _compiling_for_onednn.value
+
+
+def unfused_on_cpu(arrays: Arrays, if_free: bool = False) -> Arrays:
+    """Have XLA's CPU compiler finish these arrays first; it cannot vectorise some fused loops.
+
+    Args:
+        if_free: Do nothing with older compilers, for which this costs a branch.
+    """
     if jax.default_backend() != "cpu":
         return arrays
     if jax.__version_info__ >= (0, 12):
         return jax.lax.optimization_barrier(arrays)
+    if if_free:
+        return arrays
     # Older compilers drop barriers before they fuse, but keep a branch that one has hidden.
     zeros = functools.partial(jax.tree.map, jax.numpy.zeros_like)
     return jax.lax.cond(jax.lax.optimization_barrier(True), lambda same: same, zeros, arrays)
@@ -74,12 +109,19 @@ def resolve_precision(precision: str) -> str:
         return precision
     device = jax.local_devices()[0]
     if device.platform == "cpu":
-        cpu_info = Path("/proc/cpuinfo")
-        fast = _has_onednn() and cpu_info.exists() and "avx512_bf16" in cpu_info.read_text()
+        fast = _has_onednn() and _cpu_has_bfloat16()
     else:
         capability = str(getattr(device, "compute_capability", ""))
         fast = not capability.startswith(("5.", "6.", "7."))  # NVIDIA before Ampere has none.
     return "bfloat16" if fast else "float32"
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    """Whether the CPU has the instructions, and oneDNN has not been told to do without them."""
+    allowed, cpu_info = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper(), Path("/proc/cpuinfo")
+    is_allowed = any(word in allowed for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
+    return is_allowed and cpu_info.exists() and "avx512_bf16" in cpu_info.read_text()
 
 
 def _has_onednn() -> bool:

@@ -68,6 +68,19 @@ def test_tuned_path_matches_plain_in_value_and_gradient(block, side):
     assert_trees_close(training_pass(block, Execution(), x), training_pass(block, PLAIN, x), 2e-4)
 
 
+def test_the_accelerator_path_matches_plain_in_value_and_gradient(monkeypatch):
+    block, x = C3(8), random_images(2, 8, 8, 6)
+    expected = training_pass(block, PLAIN, x)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_trees_close(training_pass(block, Execution(), x), expected, 2e-4)
+
+
+def test_pooling_keeps_the_whole_gradient_among_equal_values():
+    x = jnp.asarray(random_images(1, 9, 7, 2) > 0.8, jnp.float32)
+    gradient = np.asarray(jax.grad(lambda x: max_pool(x, 5).sum())(x))
+    assert gradient.sum() == x.size and (gradient * x).sum() == max_pool(x, 5).sum()
+
+
 def test_bfloat16_stays_near_float32():
     block, x = nn.Sequential([C3(16)]), random_images(4, 16, 16, 16) - 0.5
     narrow, wide = (

@@ -30,6 +30,16 @@ def _mish_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return _mish_from_one_exponential(x), tangent * slope
 
 
+def _silu_from_tanh(x: Array) -> Array:
+    half = x / 2
+    return half + half * jnp.tanh(half)
+
+
+def for_narrow_types(activation: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """The activation, or a faster form whose error of 2e-6 is lost in bfloat16 or int8."""
+    return _silu_from_tanh if activation is jax.nn.silu else activation
+
+
 def mish(x: Array) -> Array:
     """x · tanh(softplus(x))."""
     return _mish_from_one_exponential(x) if current_execution().tuned else jax.nn.mish(x)

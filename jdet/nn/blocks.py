@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jdet.nn.conv_block import ConvBlock
+from jdet.nn.conv_block import ConvBlock, side_by_side
 from jdet.nn.convolution import space_to_depth
 from jdet.nn.resampling import max_pool
 
@@ -38,11 +38,10 @@ class C3(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Array:
         block = functools.partial(ConvBlock, activation=self.activation)
         half = self.features // 2
-        main = block(half, name="main")(x, train)
+        main, bypass = side_by_side([block(half, name=n) for n in ("main", "bypass")], x, train)
         for index in range(self.repeats):
             bottleneck = Bottleneck(half, self.residual, self.activation, name=f"bottleneck{index}")
             main = bottleneck(main, train)
-        bypass = block(half, name="bypass")(x, train)
         return block(self.features, name="merge")(jnp.concatenate([main, bypass], -1), train)
 
 

@@ -1,19 +1,21 @@
 """The conv block and its two layers. Each takes its width from its variables when they exist."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jdet.errors import require_choice
-from jdet.nn.activations import ACTIVATIONS, identity, rrelu
-from jdet.nn.convolution import convolve
+from jdet.nn.activations import ACTIVATIONS, for_narrow_types, identity, rrelu
+from jdet.nn.convolution import convolve, convolve_int8
 from jdet.nn.execution import current_execution
 from jdet.nn.normalization import MOMENTUM, Activation, normalize, normalize_batch, per_channel
+from jdet.runtime import unfused_on_cpu
 
 Initializer = Callable[[Array, tuple[int, ...]], Array]
 
@@ -53,6 +55,12 @@ class Conv(nn.Module):
         kernel_init = self.kernel_init or fan_in_uniform(math.prod(shape[:3]))
         kernel = _parameter(self, "kernel", kernel_init, shape)
         chex.assert_shape(kernel, (*shape[:3], None))
+        if kernel.dtype == jnp.int8:
+            gain: Array = self.get_variable("params", "input_gain")
+            zero: Array = self.get_variable("params", "zero_point")
+            return convolve_int8(
+                x.astype(jnp.float32) * per_channel(gain), zero, kernel, self.stride
+            )
         if self.bias_init is None:
             dtype = current_execution().dtype
             return convolve(x.astype(dtype), kernel.astype(dtype), self.stride)
@@ -67,6 +75,16 @@ class BatchNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
+        if self.has_variable("params", "shift"):  # Folded for inference: the kernel does the rest.
+            wide = x.astype(jnp.float32)
+            if self.has_variable("params", "gain"):
+                wide *= per_channel(self.get_variable("params", "gain"))
+            wide += per_channel(self.get_variable("params", "shift"))
+            # oneDNN applies JAX's own SiLU inside a float convolution.
+            activation = (
+                for_narrow_types(self.activation) if x.dtype == jnp.int32 else self.activation
+            )
+            return unfused_on_cpu(activation(wide).astype(current_execution().dtype), if_free=True)
         shape = x.shape[-1:]
         scale = _parameter(self, "scale", nn.initializers.ones, shape)
         bias = _parameter(self, "bias", nn.initializers.zeros, shape)
@@ -94,9 +112,26 @@ class ConvBlock(nn.Module):
     activation: str = "silu"
 
     @nn.compact
-    def __call__(self, x: Array, train: bool = False) -> Array:
+    def __call__(self, x: Array, train: bool = False, *, is_convolved: bool = False) -> Array:
         require_choice("activation", self.activation, ACTIVATIONS)
-        x = Conv(self.features, self.kernel_size, self.stride, name="conv")(x)
+        if not is_convolved:
+            x = Conv(self.features, self.kernel_size, self.stride, name="conv")(x)
         if train and self.activation == "rrelu":
             return rrelu(BatchNorm(name="bn")(x, train), self.make_rng("rrelu"))
         return BatchNorm(ACTIVATIONS[self.activation], name="bn")(x, train)
+
+
+def side_by_side(blocks: Sequence[ConvBlock], x: Array, train: bool) -> list[Array]:
+    """The outputs of like blocks for one input. Accelerators read it once, in one convolution."""
+    execution = current_execution()
+    if execution.tuned and jax.default_backend() != "cpu" and not blocks[0].is_initializing():
+        kernels: list[Array] = [block.get_variable("params", "conv")["kernel"] for block in blocks]
+        if all(kernel.dtype != jnp.int8 for kernel in kernels):
+            joint = jnp.concatenate(kernels, -1).astype(execution.dtype)
+            outputs = convolve(x.astype(execution.dtype), joint, blocks[0].stride)
+            parts = jnp.split(outputs, np.cumsum([kernel.shape[-1] for kernel in kernels[:-1]]), -1)
+            return [
+                block(part, train, is_convolved=True)
+                for block, part in zip(blocks, parts, strict=True)
+            ]
+    return [block(x, train) for block in blocks]

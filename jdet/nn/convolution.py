@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdet.nn.execution import current_execution
+from jdet.runtime import compiles_for_onednn, unfused_on_cpu
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 
@@ -26,6 +27,21 @@ def convolve(x: Array, kernel: Array, stride: int = 1) -> Array:
     if on_cpu and ((stride == 1 and size % 2 == 1) or (halves and size == 3)):
         return _with_cpu_gradient(x, kernel, stride)
     return _plain(x, kernel, stride)
+
+
+def convolve_int8(x: Array, zero_point: Array, kernel: Array, stride: int) -> Array:
+    """`convolve` in whole numbers, giving int32. `x` is rounded and moved by its zero point."""
+    whole = jnp.clip(jnp.rint(x + zero_point), -128, 127).astype(jnp.int8)
+    margin = ((kernel.shape[0] - 1) // 2,) * 2 + (0,)
+    padded = lax.pad(unfused_on_cpu(whole), zero_point, [(0, 0, 0), margin, margin, (0, 0, 0)])
+    return lax.conv_general_dilated(
+        padded,
+        kernel,
+        (stride, stride),
+        "VALID",
+        dimension_numbers=_LAYOUT,
+        preferred_element_type=jnp.int32,
+    )
 
 
 def space_to_depth(x: Array) -> Array:
@@ -68,6 +84,8 @@ def _backward(stride: int, saved: tuple[Array, Array], gradient: Array) -> tuple
     size = kernel.shape[0]
     if size == 1:
         kernel_gradient = jnp.einsum("nhwi,nhwo->io", x, gradient)[None, None]
+    elif compiles_for_onednn():
+        kernel_gradient = _kernel_gradient_in_3d(x, gradient, size, stride)
     else:
         (kernel_gradient,) = jax.linear_transpose(lambda k: _plain(x, k, stride), kernel)(gradient)
     if stride == 2:
@@ -79,26 +97,36 @@ def _backward(stride: int, saved: tuple[Array, Array], gradient: Array) -> tuple
 _with_cpu_gradient.defvjp(_forward, _backward)
 
 
+def _kernel_gradient_in_3d(x: Array, gradient: Array, size: int, stride: int) -> Array:
+    """With input channels as a third axis of space, along which oneDNN fills its registers."""
+    padding = (size // 2, size // 2 - stride + 1)
+    return lax.conv_general_dilated(
+        x.transpose(1, 2, 3, 0)[None],
+        gradient.transpose(1, 2, 0, 3)[:, :, None],
+        (1, 1, 1),
+        [padding, padding, (0, 0)],
+        rhs_dilation=(stride, stride, 1),
+        dimension_numbers=("NDHWC", "DHWIO", "NDHWC"),
+    )[0]
+
+
 def _transposed_taps(kernel: Array, rows: Sequence[int], columns: Sequence[int]) -> Array:
     # Not `jnp.flip`: XLA folds that into a window reversal, which oneDNN then declines.
     return jnp.stack([jnp.stack([kernel[row, column].T for column in columns]) for row in rows])
 
 
 def _strided_input_gradient(gradient: Array, kernel: Array) -> Array:
-    """For 3×3 at stride 2: one 2×2 convolution gives all four phases of the input's gradient."""
+    """For 3×3 at stride 2: one small convolution for each of the four phases of the input."""
     # An even input row met only tap 1; an odd one met tap 2, then tap 0 of the next output.
     met = ([1], [2, 0])
-    phases = [
-        jnp.pad(
-            _transposed_taps(kernel, met[row], met[column]),
-            [(0, 1 - row), (0, 1 - column), (0, 0), (0, 0)],
-        )
+
+    def phase(row: int, column: int) -> Array:
+        taps, padding = _transposed_taps(kernel, met[row], met[column]), [(0, row), (0, column)]
+        return lax.conv_general_dilated(gradient, taps, (1, 1), padding, dimension_numbers=_LAYOUT)
+
+    rows = [
+        unfused_on_cpu(jnp.concatenate([phase(row, 0), phase(row, 1)], -1), if_free=True)
         for row in (0, 1)
-        for column in (0, 1)
     ]
-    blocks = lax.conv_general_dilated(
-        gradient, jnp.concatenate(phases, -1), (1, 1), [(0, 1), (0, 1)], dimension_numbers=_LAYOUT
-    )
     batch, height, width, _ = gradient.shape
-    rows = blocks.reshape(batch, height, width, 2, -1).swapaxes(2, 3)
-    return rows.reshape(batch, 2 * height, 2 * width, -1)
+    return jnp.stack(rows, 2).reshape(batch, 2 * height, 2 * width, -1)

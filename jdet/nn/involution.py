@@ -1,15 +1,18 @@
 """Involution (Li et al., 2021): each pixel makes its own kernel, shared by a group of channels."""
 
+import functools
 import math
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jdet.errors import require
 from jdet.nn.conv_block import Conv, ConvBlock
+from jdet.nn.execution import current_execution
+from jdet.runtime import unfused_on_cpu
 
 GROUP_CHANNELS = 16
 
@@ -21,25 +24,71 @@ def involve(x: Array, kernels: Array) -> Array:
     neither this nor its gradient holds K² shifted copies of `x`.
     """
     chex.assert_shape(kernels, (*x.shape[:3], None, None))
-    (_, height, width, _), (groups, taps) = x.shape, kernels.shape[3:]
+    groups, taps = kernels.shape[3:]
     size = math.isqrt(taps)
     require(size % 2 == 1 and size**2 == taps, "an involution's kernel size must be odd")
     require(x.shape[3] % groups == 0, f"{x.shape[3]} channels do not divide into {groups} groups")
-    margin = (size // 2, size // 2)
-    padded = jnp.pad(x.reshape(*x.shape[:3], groups, -1), [(0, 0), margin, margin, (0, 0), (0, 0)])
-    rows = jnp.moveaxis(kernels.reshape(*kernels.shape[:4], size, size), 4, 0).astype(jnp.float32)
+    # With groups last, every product runs along the vector units.
+    planes = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 4, 0)
+    weights = jnp.moveaxis(kernels, 4, 0).reshape(size, size, *kernels.shape[:4])
+    if current_execution().tuned:
+        planes, weights = unfused_on_cpu((planes, weights))
+        total = unfused_on_cpu(
+            _with_gradient(planes.astype(jnp.float32), weights.astype(jnp.float32))
+        )
+    else:
+        total = _weighted_sum(planes.astype(jnp.float32), weights.astype(jnp.float32))
+    return jnp.moveaxis(total, 0, 4).reshape(x.shape).astype(x.dtype)
+
+
+def _padded(array: Array, size: int) -> Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 3) + [(size // 2, size // 2)] * 2 + [(0, 0)])
+
+
+def _shifted(padded: Array, top: Array, size: int) -> list[Array]:
+    """What each tap of one kernel row sees of (..., height, width, groups)."""
+    height, width = (side - size + 1 for side in padded.shape[-3:-1])
+    band = lax.dynamic_slice_in_dim(padded, top, height, axis=-3)
+    return [band[..., left : left + width, :] for left in range(size)]
+
+
+def _weighted_sum(planes: Array, weights: Array) -> Array:
+    """Of planes (channels in a group, batch, height, width, groups), by (K, K, batch, ...)."""
+    size = len(weights)
+    padded = _padded(planes, size)
 
     @jax.checkpoint
     def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-        top, weights = row
-        band = jax.lax.dynamic_slice_in_dim(padded, top, height, axis=1)
-        for left in range(size):
-            total += band[:, :, left : left + width] * weights[..., left : left + 1]
+        top, taps = row
+        for seen, tap in zip(_shifted(padded, top, size), taps, strict=True):
+            total += seen * tap[None]
         return total, None
 
-    zeros = jnp.zeros((*kernels.shape[:4], padded.shape[4]), jnp.float32)
-    total, _ = jax.lax.scan(add_row, zeros, (jnp.arange(size), rows))
-    return total.reshape(x.shape).astype(x.dtype)
+    return lax.scan(add_row, jnp.zeros_like(planes), (jnp.arange(size), weights))[0]
+
+
+def _backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    """Gathers the input's gradient, which differentiation would scatter tap by tap."""
+    size = len(saved[1])
+    planes, weights, gradients = (_padded(array, size) for array in (*saved, gradient))
+
+    def over_group(seen: Array) -> Array:
+        if len(seen) > GROUP_CHANNELS:
+            return (seen * gradient).sum(0)
+        return unfused_on_cpu(functools.reduce(jnp.add, map(jnp.multiply, seen, gradient)))
+
+    def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        top, taps = row
+        opposite = (_shifted(array, size - 1 - top, size)[::-1] for array in (gradients, taps))
+        for left, (sent, tap) in enumerate(zip(*opposite, strict=True)):
+            total += sent * tap[left][None]
+        return total, jnp.stack([over_group(seen) for seen in _shifted(planes, top, size)])
+
+    return lax.scan(add_row, jnp.zeros_like(gradient), (jnp.arange(size), weights))
+
+
+_with_gradient = jax.custom_vjp(_weighted_sum)
+_with_gradient.defvjp(lambda *inputs: (_weighted_sum(*inputs), inputs), _backward)
 
 
 class Involution(nn.Module):

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jdet.nn.activations import for_narrow_types
 from jdet.nn.execution import current_execution
 from jdet.runtime import unfused_on_cpu
 
 EPSILON = 1e-3
 MOMENTUM = 0.97
 _PIXELS = (0, 1, 2)
+_stored = functools.partial(unfused_on_cpu, if_free=True)
 
 Activation = Callable[[Array], Array]
 
@@ -33,6 +35,8 @@ def normalize_batch(
 ) -> tuple[Array, Array, Array]:
     """Normalise by the batch's own statistics; return the output, mean and biased variance."""
     if current_execution().tuned:
+        if x.dtype == jnp.bfloat16:
+            activation = for_narrow_types(activation)
         return _fused(x, scale, bias, activation)
     wide = x.astype(jnp.float32)
     mean, variance = wide.mean(_PIXELS), wide.var(_PIXELS)
@@ -49,10 +53,19 @@ def _fused(
     x: Array, scale: Array, bias: Array, activation: Activation
 ) -> tuple[Array, Array, Array]:
     """`normalize_batch` with a derivative that keeps no feature map but `x`."""
-    wide = x.astype(jnp.float32)
-    mean = wide.mean(_PIXELS)
-    variance = jnp.maximum(jnp.square(wide).mean(_PIXELS) - jnp.square(mean), 0)
-    return normalize(x, scale, bias, mean, variance, activation), mean, variance
+    first, second = _apart(x, 2)
+    mean = _wide(first).mean(_PIXELS)
+    variance = jnp.maximum(jnp.square(_wide(second)).mean(_PIXELS) - jnp.square(mean), 0)
+    return _stored(normalize(x, scale, bias, mean, variance, activation)), mean, variance
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(jnp.float32)
+
+
+def _apart(x: Array, count: int) -> list[Array]:
+    """Aliases of `x` for several passes, so that XLA's CPU compiler stores no widened copy."""
+    return [x := _stored(x) for _ in range(count)]
 
 
 def _fused_forward(
@@ -66,16 +79,27 @@ def _fused_backward(
     activation: Activation, saved: tuple[Array, ...], gradients: tuple[Array, ...]
 ) -> tuple[Array, Array, Array]:
     x, scale, bias, mean, variance = saved
-    gradient = unfused_on_cpu(gradients[0])  # The statistics only feed running averages.
+    x, gradient = _stored(
+        (x, unfused_on_cpu(gradients[0]))
+    )  # The statistics only feed running averages.
     inverse_deviation = lax.rsqrt(variance + EPSILON)
-    standard = (x.astype(jnp.float32) - per_channel(mean)) * per_channel(inverse_deviation)
-    normalized = standard * per_channel(scale) + per_channel(bias)
-    _, inner = jax.jvp(activation, (normalized,), (gradient.astype(jnp.float32),))
-    bias_gradient, scale_gradient = inner.sum(_PIXELS), (inner * standard).sum(_PIXELS)
+    gain = scale * inverse_deviation
+    normalized = _wide(x) * per_channel(gain) + per_channel(bias - mean * gain)
+    _, inner = jax.jvp(activation, (normalized,), (_wide(gradient),))
+    inners, xs = _apart(inner.astype(x.dtype), 3), _apart(x, 2)
+    bias_gradient = _wide(inners[0]).sum(_PIXELS)
+    scale_gradient = (
+        (_wide(inners[1]) * _wide(xs[0])).sum(_PIXELS) - mean * bias_gradient
+    ) * inverse_deviation
     count = x.size // x.shape[-1]
-    centred = inner - (per_channel(bias_gradient) + standard * per_channel(scale_gradient)) / count
-    x_gradient = centred * per_channel(scale * inverse_deviation)
-    return x_gradient.astype(x.dtype), scale_gradient, bias_gradient
+    slope = -gain * inverse_deviation * scale_gradient / count
+    offset = -gain * bias_gradient / count - slope * mean
+    x_gradient = (
+        _wide(inners[2]) * per_channel(gain)
+        + _wide(xs[1]) * per_channel(slope)
+        + per_channel(offset)
+    )
+    return _stored(x_gradient.astype(x.dtype)), scale_gradient, bias_gradient
 
 
 _fused.defvjp(_fused_forward, _fused_backward)

@@ -1,18 +1,54 @@
 """Max-pooling and upsampling of NHWC feature maps."""
 
+import functools
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jdet.nn.execution import current_execution
+from jdet.runtime import unfused_on_cpu
 
 
 def max_pool(x: Array, size: int) -> Array:
-    """The maximum over each `size`×`size` window, at stride 1."""
-    windows = [(size, 1), (1, size)] if current_execution().tuned else [(size, size)]
-    for window in windows:
-        x = nn.max_pool(x, window, padding="SAME")
-    return x
+    """The maximum over each odd `size`×`size` window, at stride 1."""
+    if not current_execution().tuned:
+        return nn.max_pool(x, (size, size), padding="SAME")
+    return _running_max(_running_max(x, size, 1), size, 2)
+
+
+def _shifts(x: Array, size: int, axis: int, fill: float) -> list[Array]:
+    """What each place of a centred window sees."""
+    padding = [(size // 2, size // 2) if index == axis else (0, 0) for index in range(x.ndim)]
+    padded = unfused_on_cpu(jnp.pad(x, padding, constant_values=fill))
+    return [
+        lax.slice_in_dim(padded, start, start + x.shape[axis], axis=axis) for start in range(size)
+    ]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _running_max(x: Array, size: int, axis: int) -> Array:
+    return unfused_on_cpu(functools.reduce(jnp.maximum, _shifts(x, size, axis, -jnp.inf)))
+
+
+def _forward(x: Array, size: int, axis: int) -> tuple[Array, Array]:
+    peak, *others = _shifts(x, size, axis, -jnp.inf)
+    winner = jnp.zeros_like(x)
+    for place, seen in enumerate(others, 1):  # Of equals, the first wins.
+        peak, winner = jnp.maximum(peak, seen), jnp.where(seen > peak, place, winner)
+    return _running_max(x, size, axis), unfused_on_cpu(winner)
+
+
+def _backward(size: int, axis: int, winner: Array, gradient: Array) -> tuple[Array]:
+    windows = zip(_shifts(winner, size, axis, 0), _shifts(gradient, size, axis, 0), strict=True)
+    shares = (
+        jnp.where(won == size - 1 - index, share, 0) for index, (won, share) in enumerate(windows)
+    )
+    return (functools.reduce(jnp.add, shares),)
+
+
+_running_max.defvjp(_forward, _backward)
 
 
 def upsample(x: Array) -> Array:
