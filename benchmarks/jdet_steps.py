@@ -1,17 +1,19 @@
 """jdet's side of `benchmarks.steps`."""
 
+import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 import jdet
-from benchmarks.workload import CLASSES, labelled_batch, run_job
+from benchmarks.workload import CLASSES, labelled_batch, report, run_job, time_in_turns
 from jdet.boxes import xywh_to_xyxy
-from jdet.data.batches import batch_mesh
+from jdet.data.placement import WHOLE, batch_mesh, place
+from jdet.inference.folding import fold
 from jdet.loss import Gains, Targets, detection_loss
 from jdet.models import YOLOv5, decode, preset
 from jdet.models.variables import initialize
@@ -23,8 +25,9 @@ from jdet.training.schedule import Schedule
 from jdet.training.step import initial_state, make_step
 
 
-def _training_step(model: str, size: int, batch: int) -> Callable[[], Any]:
-    config, options, mesh = preset(model, CLASSES), TrainOptions(accumulate=1), batch_mesh(1)
+def _training_step(model: str, size: int, batch: int, **changes: Any) -> Callable[[], Any]:
+    config = dataclasses.replace(preset(model, CLASSES), **changes)
+    options, mesh = TrainOptions(accumulate=1), batch_mesh(1)
     optimizer, rates = make_optimizer(options), Schedule(options, 1)(1)
     loss = functools.partial(detection_loss, config=config, gains=Gains().scaled(config, size))
     step = make_step(
@@ -34,9 +37,7 @@ def _training_step(model: str, size: int, batch: int) -> Callable[[], Any]:
     image, label = rows[:, :2].T.astype(np.int32)
     targets = Targets(image, label, xywh_to_xyxy(rows[:, 2:] * size), np.ones(len(rows), bool))
     state = initial_state(initialize(config), optimizer, rates, seed=0)
-    state, images, targets = jax.device_put(
-        (state, images, targets), NamedSharding(mesh, PartitionSpec())
-    )
+    state, images, targets = place((state, images, targets), mesh, WHOLE)
 
     def call() -> None:
         nonlocal state
@@ -48,10 +49,11 @@ def _training_step(model: str, size: int, batch: int) -> Callable[[], Any]:
 
 def _inference(model: str, size: int, batch: int) -> Callable[[], Any]:
     config = preset(model, CLASSES)
-    inputs = jax.device_put((initialize(config), labelled_batch(batch, size)[0]))
+    dtype = resolve_precision("auto")
+    inputs = jax.device_put((fold(initialize(config), dtype), labelled_batch(batch, size)[0]))
     network: Any = YOLOv5(config)
-    forward = compile_tuned(lambda *inputs: decode(network.apply(*inputs), config))
-    execution = Execution(dtype=resolve_precision("auto"))
+    forward = compile_tuned(lambda *inputs: decode(network.apply(*inputs), config), is_brief=True)
+    execution = Execution(dtype=dtype)
 
     def call() -> None:
         with executing(execution):
@@ -60,7 +62,19 @@ def _inference(model: str, size: int, batch: int) -> Callable[[], Any]:
     return call
 
 
+def _compare_blocks() -> None:
+    variants: dict[str, dict[str, Any]] = {
+        "SiLU": {},
+        "Mish": {"activation": "mish"},
+        "CBAM and involution": {"cbam": True, "involution": "full"},
+    }
+    steps = [_training_step("yolov5s", 640, 4, **changes) for changes in variants.values()]
+    report(dict(zip(variants, time_in_turns(steps, least=11), strict=True)))
+
+
 if __name__ == "__main__":
     jdet.configure()
-    jax.config.update("jax_enable_compilation_cache", False)
-    run_job(_training_step, _inference)
+    if sys.argv[1:]:
+        run_job(_training_step, _inference)
+    else:
+        _compare_blocks()

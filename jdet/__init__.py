@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jdet.api.prediction import predict as predict
     from jdet.api.preview import preview as preview
     from jdet.api.pruning import prune as prune
+    from jdet.api.quantization import quantize as quantize
     from jdet.api.training import train as train
     from jdet.errors import JdetError as JdetError
     from jdet.inference import Detector as Detector
@@ -34,6 +35,7 @@ _HOMES = {
     "predict": "api.prediction",
     "preview": "api.preview",
     "prune": "api.pruning",
+    "quantize": "api.quantization",
     "save": "io",
     "score": "api.evaluation",
     "submit": "api.evaluation",

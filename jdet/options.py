@@ -10,11 +10,11 @@ MAX_IMAGE_SIZE = 8192
 STRIDE = 32
 
 
-def require_image_size(size: int) -> None:
+def require_image_size(size: int, name: str = "image size") -> None:
     """Refuse a size that the networks cannot take."""
     require(
         isinstance(size, int) and STRIDE <= size <= MAX_IMAGE_SIZE and size % STRIDE == 0,
-        f"image size must be a multiple of {STRIDE} up to {MAX_IMAGE_SIZE}, not {size}",
+        f"{name} must be a multiple of {STRIDE} up to {MAX_IMAGE_SIZE}, not {size}",
     )
 
 
@@ -33,8 +33,12 @@ def require_within(options: object, low: float, high: float, *names: str) -> Non
 class Augmentation:
     """How training images vary. The defaults are YOLOv5's."""
 
+    crop: int | None = None
+    """Train on windows of this side, cut at random from images scaled to the image size."""
     mosaic: float = 1.0
     """Probability of tiling four images."""
+    mosaic_until: float = 1.0
+    """The share of the run after which there is no mosaic or mixup."""
     mixup: float = 0.0
     """Probability of blending a mosaic with a second one."""
     degrees: float = 0.0
@@ -65,10 +69,12 @@ class Augmentation:
     """none, improved (the building paper's: one small patch) or original (the whole image)."""
 
     def __post_init__(self) -> None:
+        if self.crop is not None:
+            require_image_size(self.crop, "crop")
         require_choice("gridmask", self.gridmask, ("none", "improved", "original"))
         require_within(self, 0, 1, "mosaic", "mixup", "flip_horizontal", "flip_vertical")
         require_within(self, 0, 1, "translate", "hue", "saturation", "brightness")
-        require_within(self, 0, 1, "center_crop", "copy_paste", "cutout")
+        require_within(self, 0, 1, "center_crop", "copy_paste", "cutout", "mosaic_until")
         require_within(self, 0, 0.99, "scale")
         require_within(self, 0, 180, "degrees")
         require_within(self, 0, 40, "shear")
@@ -105,9 +111,9 @@ class TrainOptions(Augmentation):
     seed: int = 0
     """Decides the initial weights, the order and the augmentation."""
     optimizer: str = "sgd"
-    """sgd (Nesterov) or adam."""
+    """sgd (Nesterov), adam, or muon (Adam, but for the kernels of conv blocks)."""
     learning_rate: float | None = None
-    """Default: 0.01 for sgd, 0.001 for adam."""
+    """Default: 0.01 for sgd, otherwise 0.001."""
     final_rate: float = 0.01
     """The last learning rate, as a fraction of the first."""
     schedule: str = "linear"
@@ -119,9 +125,11 @@ class TrainOptions(Augmentation):
     warmup_epochs: float = 3.0
     """Warm-up takes this long or 100 batches, if more, and half the run at most. 0 is none."""
     warmup_bias_rate: float | None = None
-    """The rate from which biases warm up. Default: 0.1 for sgd, 0 for adam."""
+    """The rate from which biases warm up. Default: 0.1 for sgd, otherwise 0."""
     accumulate: int | None = None
     """Batches summed into an update. Default: enough for 64 images, or 1 with sparsity."""
+    micro_batch: int | None = None
+    """The most images that a device takes, and normalises, at once. Default: as many as fit."""
     patience: int = 100
     """Stop after this many epochs without a better model. 0 never stops early."""
     sparsity: float = 0.0
@@ -145,15 +153,14 @@ class TrainOptions(Augmentation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("optimizer", self.optimizer, ("sgd", "adam"))
+        require_choice("optimizer", self.optimizer, ("sgd", "adam", "muon"))
         require_choice("schedule", self.schedule, ("linear", "cosine"))
         require_choice("precision", self.precision, PRECISIONS)
         if self.image_size is not None:
             require_image_size(self.image_size)
-        require_within(self, 1, math.inf, "batch_size", "accumulate")
+        require_within(self, 1, math.inf, "batch_size", "accumulate", "micro_batch")
         require_within(self, 0, 2**31 - 1, "seed", "epochs", "patience", "warmup_epochs")
         require_within(self, 0, 1, "learning_rate", "final_rate", "warmup_bias_rate")
-        require_within(self, 0, 1, "center_crop", "copy_paste", "cutout")
         require_within(self, 0, 0.9999, "momentum")
         require_within(self, 0, math.inf, "weight_decay")
         require_within(self, 0, math.inf, "sparsity", "bias_sparsity", "scale_rate")
@@ -172,7 +179,7 @@ class FineTuneOptions(TrainOptions):
     epochs: int = 10
     """Passes over the training images. 0 only cuts."""
     optimizer: str = "adam"
-    """sgd (Nesterov) or adam."""
+    """sgd (Nesterov), adam, or muon (Adam, but for the kernels of conv blocks)."""
     final_rate: float = 0.1
     """The last learning rate, as a fraction of the first."""
     schedule: str = "cosine"

@@ -13,8 +13,9 @@ import jdet
 from jdet.cli.program import run_program
 from jdet.console import say
 from jdet.errors import require_choice
+from jdet.hosts import is_leader
 from jdet.options import TrainOptions, require_within
-from recipes.stages import Figures, claim_folder, measure, print_figures
+from recipes.stages import Figures, claim_folder, measure, open_data, print_figures, reported_split
 
 PAPER_OPTIONS: dict[str, Any] = {
     "optimizer": "adam",
@@ -23,6 +24,7 @@ PAPER_OPTIONS: dict[str, Any] = {
     "schedule": "cosine",
     "gridmask": "improved",
 }
+PAPER_IMAGE_SIZE = 640
 PAPER_WARMUP_BIAS_RATE = 0.1
 PAPER_SPARSITY = 1e-4
 PAPER_SPARSE_STEPS = 100 * 784 // 16
@@ -48,7 +50,12 @@ PAPER_SCORES: dict[tuple[str, float], dict[str, Any]] = {
     ("leaky_relu", 0.7): {"recall": 0.763},
 }
 
-PAPER_SIZES = {"model": "yolov5s-v5.0", "image_size": 640, "epochs": 100, "fine_tune_epochs": 10}
+PAPER_SIZES = {
+    "model": "yolov5s-v5.0",
+    "image_size": PAPER_IMAGE_SIZE,
+    "epochs": 100,
+    "fine_tune_epochs": 10,
+}
 MINIATURE_SIZES = {"model": "yolov5n", "image_size": 96, "epochs": 6, "fine_tune_epochs": 2}
 MINIATURE_OPTIONS = {"learning_rate": 0.002, "accumulate": 1, "warmup_epochs": 1, "scale": 0.25}
 MINIATURE_SCENES = {"train": 1120, "val": 64, "test": 64}
@@ -104,30 +111,28 @@ class Building:
         """Run or resume every stage, then print and return their figures."""
         recipe = self._with_defaults()
         assert recipe.out is not None
-        dataset = None
-        if self.data:
-            dataset = jdet.data.load_dataset(self.data)
-            for name in dataset.readers:  # A fault in the test split should not wait for the end.
-                dataset.split(name)
+        weights = None if self.weights is None else jdet.load(self.weights)
+        dataset = open_data(self.data) if self.data else None
         settings = dataclasses.asdict(recipe) | {"out": None}
-        claim_folder(recipe.out, settings, recipe.out / "baseline" / "last")
+        claim_folder(recipe.out, settings, ["baseline"])
         if dataset is None:
             from jdet.data.scenes import write_street_scenes
 
             say("No --data was given, so this is a miniature on generated street scenes.")
-            dataset = jdet.data.load_dataset(
-                write_street_scenes(recipe.out / "scenes", MINIATURE_SCENES)
-            )
-        split = "test" if "test" in dataset.readers else "val"
+            dataset = open_data(write_street_scenes(recipe.out / "scenes", MINIATURE_SCENES))
+        split = reported_split(dataset)
 
-        checkpoints = recipe._train_stages(dataset, recipe.out)
+        checkpoints = recipe._train_stages(dataset, weights, recipe.out)
         say(f"Measuring each stage on the {split} split.")
         figures = {
-            name: measure(path, dataset, split, self.precision)
+            name: measure(path, dataset, split, self.precision, PAPER_IMAGE_SIZE)
             for name, path in checkpoints.items()
         }
         results = {"split": split, "stages": {name: row._asdict() for name, row in figures.items()}}
-        (recipe.out / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
+        if is_leader():
+            (recipe.out / "results.json").write_text(
+                json.dumps(results, indent=1), encoding="utf-8"
+            )
         recipe._report(figures, split)
         print(f"The pruned model is {checkpoints['fine-tuned']}.")
         return figures
@@ -148,8 +153,6 @@ class Building:
         require_within(recipe, 0, math.inf, "sparsity")
         jdet.pruning.planning.require_ratio(recipe.ratio)
         TrainOptions(**recipe._shared_options())
-        if recipe.weights:
-            jdet.load(recipe.weights)
         return recipe
 
     def _shared_options(self) -> dict[str, Any]:
@@ -158,7 +161,7 @@ class Building:
         }
         return PAPER_OPTIONS | own | ({} if self.data else MINIATURE_OPTIONS)
 
-    def _train_stages(self, data: Any, out: Path) -> dict[str, Path]:
+    def _train_stages(self, data: Any, weights: Any, out: Path) -> dict[str, Path]:
         shared = self._shared_options()
         assert self.sparse_epochs is not None
 
@@ -167,7 +170,7 @@ class Building:
             data,
             out=out / "baseline",
             model=self.model,
-            weights=self.weights,
+            weights=weights,
             activation="silu",
             epochs=self.epochs,
             warmup_bias_rate=PAPER_WARMUP_BIAS_RATE if self.data else None,
@@ -222,7 +225,9 @@ class Building:
             rows += [stage, ("  paper", paper)]
         print_figures(
             f"{self.activation}, pruned at {self.ratio}, {self.image_size} px, {split} split",
+            "Stage",
             rows,
+            PAPER_IMAGE_SIZE,
         )
         print(f"Pruning {_change(figures['baseline'], figures['fine-tuned'])}.")
         if tuned.map50:

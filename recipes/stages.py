@@ -3,7 +3,7 @@
 import json
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ import numpy as np
 
 import jdet
 from jdet.errors import require, require_free
+from jdet.hosts import is_leader
 from jdet.report.tables import print_table
 
-_LATENCY_RUNS = 100
+_LATENCY_RUNS = 30
 
 
 class Figures(NamedTuple):
@@ -37,24 +38,44 @@ _COLUMNS = {
 }  # fmt: skip
 
 
-def claim_folder(out: Path, settings: Mapping[str, Any], first_result: Path) -> None:
-    """Record the recipe's settings in `out`; refuse if it holds results of other settings."""
+def open_data(data: Path) -> "jdet.data.Dataset":
+    """The dataset with its splits read, so that a fault in one does not wait for the end."""
+    dataset = jdet.data.load_dataset(data)
+    for name in ("train", "val", reported_split(dataset)):
+        dataset.split(name)
+    return dataset
+
+
+def reported_split(data: "jdet.data.Dataset") -> str:
+    """The test split if it has labels; otherwise val."""
+    has_test = "test" in data.readers and len(data.split("test", labelled=False).labels)
+    return "test" if has_test else "val"
+
+
+def claim_folder(out: Path, settings: Mapping[str, Any], runs: Iterable[str]) -> None:
+    """Record the recipe's settings in `out`; refuse if any of these runs there had others."""
     record, text = out / "recipe-settings.json", json.dumps(settings, indent=1, default=str)
+    results = [out / run / "last" for run in runs]
+    if not is_leader():
+        return
     if not record.exists():
-        require_free([first_result, out / "results.json"])
-    elif first_result.exists():
+        require_free([*results, out / "results.json"])
+    elif any(result.exists() for result in results):
         require(
             record.read_text(encoding="utf-8") == text,
             f"{out} holds a run with other settings (see {record}): choose another --out",
         )
+        return
     out.mkdir(parents=True, exist_ok=True)
     record.write_text(text, encoding="utf-8")
 
 
-def measure(checkpoint: Path, data: Any, split: str, precision: str) -> Figures:
-    """A model's size, speed, and scores in both protocols."""
+def measure(
+    checkpoint: Path, data: Any, split: str, precision: str, flops_size: int | None = None
+) -> Figures:
+    """A model's size, speed, and scores in both protocols. FLOPs default to its own image size."""
     detector = jdet.load(checkpoint)
-    info = jdet.info(detector)
+    info = jdet.info(detector, image_size=flops_size or detector.image_size)
     ours, coco = (
         jdet.evaluate(detector, data, split=split, protocol=protocol, precision=precision)
         for protocol in ("yolov5", "coco")
@@ -68,13 +89,18 @@ def measure(checkpoint: Path, data: Any, split: str, precision: str) -> Figures:
     return Figures(*cost, ours.precision, ours.recall, ours.map50, ours.map, coco.map50, coco.map)
 
 
-def print_figures(title: str, rows: list[tuple[str, Figures]]) -> None:
+def print_figures(
+    title: str, heading: str, rows: list[tuple[str, Figures]], flops_size: int | None = None
+) -> None:
     """Print the rows, and what their columns mean."""
 
     def cells(figures: Figures) -> list[str]:
         pairs = zip(figures, _COLUMNS.values(), strict=True)
         return ["-" if value is None else format(value, style) for value, style in pairs]
 
-    print_table(title, ("Stage", *_COLUMNS), ((name, *cells(figures)) for name, figures in rows))
-    print("P, R, mAP50 and mAP follow the yolov5 protocol. MB is as float16, GFLOPs are at 640 px,")
+    print_table(title, (heading, *_COLUMNS), ((name, *cells(figures)) for name, figures in rows))
+    size = f"{flops_size} px" if flops_size else "each model's image size"
+    print(
+        f"P, R, mAP50 and mAP follow the yolov5 protocol. MB is as float16, GFLOPs are at {size},"
+    )
     print("and ms is the median time from one image in memory to its boxes, on this machine.")

@@ -37,7 +37,14 @@ def marked(tmp_path_factory):
 def rendered(data, seed=0, progress=1.0, **changes):
     augmentation = dataclasses.replace(STILL, **changes)
     plan, boxes = draw_plan(data, POOL, POOL, augmentation, np.random.default_rng(seed), progress)
-    return np.asarray(jax.jit(render)(data.squares(POOL), plan)) * 255, boxes, plan
+    return (
+        np.asarray(
+            jax.jit(render, static_argnums=2)(data.squares(POOL), plan, augmentation.crop or SIZE)
+        )
+        * 255,
+        boxes,
+        plan,
+    )
 
 
 def test_no_augmentation_is_a_letterbox(marked):
@@ -66,6 +73,19 @@ def test_boxes_follow_their_pixels(marked, mosaic, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("mosaic", [0, 1])
+def test_windows_are_full_of_image_and_their_boxes_follow(marked, mosaic, seed):
+    images, boxes, _ = rendered(marked, seed, mosaic=mosaic, crop=32, flip_horizontal=0.5)
+    assert images.shape[1:3] == (32, 32) and (images[..., 1] < 41).all()  # No grey.
+    red, boxed = images[..., 0] > 127.5, np.zeros(images.shape[:3], bool)
+    for image, (left, top, right, bottom) in zip(
+        boxes.image, np.round(boxes.xyxy).astype(int), strict=True
+    ):
+        boxed[image, top:bottom, left:right] = True
+    assert red[boxed].all() and boxed[red].mean() > 0.6  # Slivers have no box.
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_turned_boxes_enclose_their_pixels_tightly(marked, seed):
     images, boxes, _ = rendered(marked, seed, degrees=30, shear=10, scale=0.1, flip_horizontal=0.5)
     inside = (boxes.xyxy.min(1) > 0) & (boxes.xyxy.max(1) < SIZE)
@@ -77,6 +97,13 @@ def test_turned_boxes_enclose_their_pixels_tightly(marked, seed):
         )
 
 
+def test_mosaic_ends_when_asked(marked):
+    before, after = (
+        rendered(marked, progress=p, mosaic=1, mosaic_until=0.75)[1] for p in (0.7, 0.8)
+    )
+    assert after.label.tolist() == POOL.tolist() != before.label.tolist()
+
+
 def test_mixup_blends_two_mosaics_and_keeps_both_sets_of_boxes(marked):
     images, boxes, plan = rendered(marked, mosaic=1, mixup=1)
     assert (np.abs(plan.weight - 0.5) < 0.25).all()
@@ -84,7 +111,9 @@ def test_mixup_blends_two_mosaics_and_keeps_both_sets_of_boxes(marked):
     def alone(layer):
         single = jax.tree.map(lambda part: part[:, layer : layer + 1], plan._replace(hsv_gain=None))
         single = single._replace(weight=np.ones((COUNT, 1), np.float32), hsv_gain=plan.hsv_gain)
-        return np.asarray(jax.jit(render)(marked.squares(POOL), single)) * 255
+        return (
+            np.asarray(jax.jit(render, static_argnums=2)(marked.squares(POOL), single, SIZE)) * 255
+        )
 
     layers = np.stack([alone(0), alone(1)], 1)
     np.testing.assert_allclose(images, np.einsum("nl,nlhwc->nhwc", plan.weight, layers), atol=0.05)
@@ -154,7 +183,10 @@ def test_hsv_against_colorsys(marked):
     colours = np.random.default_rng(0).integers(0, 256, (COUNT, 3), np.uint8)
     pool = np.broadcast_to(colours[:, None, None], (COUNT, SIZE, SIZE, 3))
     for colour, gains, image in zip(
-        colours, plan.hsv_gain, np.asarray(jax.jit(render)(pool, plan)), strict=True
+        colours,
+        plan.hsv_gain,
+        np.asarray(jax.jit(render, static_argnums=2)(pool, plan, len(pool[0]))),
+        strict=True,
     ):
         hue, saturation, value = colorsys.rgb_to_hsv(*colour / 255) * gains
         expected = colorsys.hsv_to_rgb(hue % 1, min(saturation, 1), min(value, 1))

@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -30,6 +31,16 @@ def run(capsys):
 def test_help_does_not_import_jax():
     program = "import sys, jdet.cli; assert 'jax' not in sys.modules; jdet.cli.main(['--help'])"
     assert b"prune" in subprocess.check_output([sys.executable, "-c", program])
+
+
+def test_a_second_run_compiles_nothing(trained, scenes):
+    command = [sys.executable, "-m", "jdet", "predict", trained.best, scenes.parent / "images/val"]
+    environment = os.environ | {"JAX_LOG_COMPILES": "1"}
+    logs = [
+        subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+        for _ in range(2)
+    ]
+    assert logs[1].count("Compiling ") == logs[1].count("compilation cache hit") > 0
 
 
 def test_info(run):

@@ -6,6 +6,7 @@ from PIL import Image
 import jdet
 from jdet.boxes import pairwise_iou, xywh_to_xyxy, xyxy_to_xywh
 from jdet.inference import Suppression, suppress
+from jdet.inference.evaluation import _batches
 from tests.helpers import random_boxes, random_detector
 
 
@@ -85,3 +86,14 @@ def test_numbers_are_names_too():
         d.variables["params"]["head"]["p3"]["bias"].reshape(3, -1) for d in (detector, picked)
     )
     np.testing.assert_array_equal(new[:, 5:], old[:, [6, 5, 7, 9, 8]])
+
+
+@pytest.mark.parametrize("count", [3, 3000])
+def test_batches_hold_each_image_once_and_only_large_sets_get_several_shapes(count):
+    random = np.random.default_rng(0)
+    size_wh = random.permuted(np.c_[np.full(count, 640), random.integers(300, 641, count)], axis=1)
+    batches = _batches(size_wh)
+    assert sorted(np.concatenate([images for images, _ in batches])) == list(range(count))
+    for images, (size, height, width) in batches:
+        assert len(images) <= size and (size_wh[images] + 16 <= (width, height)).all()
+    assert len({shape for _, shape in batches}) in ([1] if count == 3 else range(3, 12))

@@ -89,3 +89,22 @@ def test_short_sparse_adam_schedule():
     assert schedule(0) == pytest.approx((0, 0, 0, 0.937, True))
     assert schedule(20)[:3] == pytest.approx((5.5e-4, 16.5e-4, 5.5e-4))
     assert all(schedule(step).update for step in range(40))
+
+
+def test_muon_steps_along_the_gradients_polar_factor_and_is_adam_elsewhere():
+    random = np.random.default_rng(0)
+    gradient = {
+        "conv": {"kernel": random.normal(0, 0.1, (3, 3, 4, 8)).astype(np.float32)},
+        "p3": {"kernel": random.normal(0, 0.1, (1, 1, 8, 6)).astype(np.float32)},
+    }
+    rates = Rates(*np.float32([0.01, 0.01, 0.01, 0.9]), np.True_)
+    optimizer = make_optimizer(TrainOptions(optimizer="muon", weight_decay=0))(rates)
+    update, _ = jax.jit(optimizer.update)(gradient, optimizer.init(gradient), gradient)
+    np.testing.assert_allclose(
+        update["p3"]["kernel"], -0.01 * np.sign(gradient["p3"]["kernel"]), 1e-3
+    )
+
+    left, _, right = np.linalg.svd(gradient["conv"]["kernel"].reshape(36, 8), full_matrices=False)
+    gains = left.T @ np.reshape(update["conv"]["kernel"], (36, 8)) @ right.T / (-0.01 * 0.4 * 6)
+    np.testing.assert_allclose(gains, np.diag(np.diag(gains)), atol=1e-3)
+    assert (np.abs(np.diag(gains) - 1) < 0.35).all()  # Five Newton-Schulz steps get only so near.

@@ -223,3 +223,30 @@ def test_yolo_rows_and_an_ignored_region(tmp_path, protocol, expected):
     assert jdet.score(tmp_path / "found", tmp_path, protocol=protocol).map == pytest.approx(
         expected
     )
+
+
+def test_stray_files_do_not_change_the_format(tmp_path):
+    files = {"images/a.jpg": None, "annotations/classes.txt": "cat", "notes.json": "{"}
+    files["annotations/instances_val.json"] = coco({1: "cat"}, [{"category_id": 1}])
+    assert table(load_dataset(write_files(tmp_path, files)).split("val")) == [[0, 0, 4, 6, 12, 9]]
+    write_files(tmp_path, {"annotations/instances_train.json": "{"})
+    with pytest.raises(jdet.JdetError, match="not valid JSON"):
+        load_dataset(tmp_path)
+
+
+def test_two_images_with_one_coco_id_are_refused(tmp_path):
+    content = json.loads(coco({1: "cat"}, [{"category_id": 1}]))
+    content["images"].append({"id": 7, "file_name": "b.jpg"})
+    write_files(tmp_path, {"val.json": json.dumps(content), "a.jpg": None, "b.jpg": None})
+    with pytest.raises(jdet.JdetError, match="same id"):
+        load_dataset(tmp_path).split("val")
+
+
+def test_voc_trains_on_trainval_if_there_is_no_train_list(tmp_path):
+    corners = "<xmin>4</xmin><ymin>4</ymin><xmax>9</xmax><ymax>9</ymax>"
+    xml = f"<annotation><object><name>cat</name><bndbox>{corners}</bndbox></object></annotation>"
+    files = {"ImageSets/Main/trainval.txt": "a\nb", "ImageSets/Main/val.txt": "b"}
+    for stem in "ab":
+        files |= {f"JPEGImages/{stem}.jpg": None, f"Annotations/{stem}.xml": xml}
+    (image,) = load_dataset(write_files(tmp_path, files)).split("train").images
+    assert image.stem == "a"

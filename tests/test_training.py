@@ -1,10 +1,7 @@
 import csv
 import dataclasses
 import functools
-import os
 import shutil
-import subprocess
-import sys
 
 import chex
 import flax.linen as nn
@@ -15,12 +12,14 @@ import pytest
 from jax.sharding import Mesh
 
 import jdet
-from jdet.data.batches import BATCH_AXIS, batch_mesh
+from jdet.data.placement import BATCH_AXIS, batch_mesh
+from jdet.inference.folding import fold
 from jdet.loss import Gains, Targets, detection_loss
 from jdet.models.variables import example_images
 from jdet.nn import Conv, ConvBlock, Execution
 from jdet.options import TrainOptions
 from jdet.pruning import prunable_groups, scale_importance
+from jdet.runtime import compile_tuned
 from jdet.tracing import channel_graph
 from jdet.training import Run, loop
 from jdet.training.optimizer import make_optimizer
@@ -47,8 +46,8 @@ class Small(nn.Module):
         return Conv(2)(ConvBlock(4)(x, train))
 
 
-def check_step_on(mesh):
-    """Two accumulated steps against gradients taken one device's share at a time."""
+def check_step_on(mesh, passes=1):
+    """Two accumulated steps against gradients taken one pass at a time."""
     module, batches = Small(), [random_images(4, 4, 4, 3, seed=seed) for seed in range(2)]
     variables, targets = random_variables(module, batches[0]), np.zeros(4)
 
@@ -69,7 +68,7 @@ def check_step_on(mesh):
 
         return jax.jit(jax.grad(total))(variables["params"])
 
-    step = make_step(module, loss, optimizer, mesh, Execution())
+    step = make_step(module, loss, optimizer, mesh, Execution(), passes)
     state, _ = step(
         initial_state(variables, optimizer, RATES, 0),
         batches[0],
@@ -79,7 +78,7 @@ def check_step_on(mesh):
     chex.assert_trees_all_equal(state.variables["params"], variables["params"])
     state, _ = step(state, batches[1], targets, RATES)
 
-    gradients = [gradient(share) for images in batches for share in np.split(images, mesh.size)]
+    gradients = [gradient(share) for images in batches for share in np.split(images, passes)]
     expected = jax.tree.map(lambda p, *parts: p - 0.1 * sum(parts), variables["params"], *gradients)
     assert_trees_close(state.variables["params"], expected)
     decay = 0.9999 * (1 - np.exp(-1 / 2000))
@@ -98,26 +97,8 @@ def test_accumulation_update_and_ema():
     check_step_on(batch_mesh(1))
 
 
-def test_two_devices_sum_gradients_and_share_out_boxes(scenes):
-    program = f"""
-import numpy as np
-from jdet.data import decode_split, load_dataset
-from jdet.data.batches import Batches
-from jdet.options import Augmentation
-from tests.test_training import check_step_on
-
-batches = Batches(decode_split(load_dataset({str(scenes)!r}).split("train"), 64), Augmentation(), 8)
-assert batches.mesh.size == 2
-check_step_on(batches.mesh)
-((_, targets),) = batches.iterate(range(1))
-image, _, xyxy, valid = map(np.asarray, targets)
-device = np.arange(len(valid)) * 2 // len(valid)
-planned = batches.plan(0)[1]
-assert np.array_equal((image + 4 * device)[valid], planned.image)
-assert np.array_equal(xyxy[valid], planned.xyxy)
-"""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+def test_passes_normalise_their_own_images_and_sum_gradients():
+    check_step_on(batch_mesh(1), passes=2)
 
 
 def test_the_gpu_path_matches_the_plain_one_and_lowers_for_cuda(monkeypatch):
@@ -126,6 +107,8 @@ def test_the_gpu_path_matches_the_plain_one_and_lowers_for_cuda(monkeypatch):
         expected = jax.jit(detector.network.apply)(detector.variables, images)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert_trees_close(jax.jit(detector.network.apply)(detector.variables, images), expected)
+    folded = fold(detector.variables, "float32")
+    assert_trees_close(compile_tuned(detector.network.apply, True)(folded, images), expected)
 
     optimizer = make_optimizer(TrainOptions())
     loss = functools.partial(detection_loss, config=TINY, gains=Gains())
@@ -215,15 +198,21 @@ def test_two_runs_cannot_share_a_folder(scenes, tmp_path):
         jdet.train(scenes, out=tmp_path, model=TINY)
 
 
-def test_early_stopping_counts_from_the_best_epoch(scenes, tmp_path, monkeypatch):
+def test_early_stopping_one_compilation_and_no_stray_transfer(
+    scenes, tmp_path, monkeypatch, caplog
+):
     fitness = iter([0.1, 0.3, 0.3, 0.2, 0.1, 0.9])
-    scores = jdet.metrics.Scores("yolov5", 0, 0, 0, 0, 0, ())
+    evaluate = loop.evaluate_split
     monkeypatch.setattr(
-        loop, "evaluate_split", lambda *_: dataclasses.replace(scores, map=next(fitness))
+        loop,
+        "evaluate_split",
+        lambda *arguments: dataclasses.replace(evaluate(*arguments), map50=0, map=next(fitness)),
     )
-    run = jdet.train(
-        scenes, out=tmp_path, model=TINY, **TINY_TRAINING | {"epochs": 9, "patience": 2}
-    )
+    with jax.transfer_guard("disallow"), jax.log_compiles():
+        run = jdet.train(
+            scenes, out=tmp_path, model=TINY, **TINY_TRAINING | {"epochs": 9, "patience": 2}
+        )
+    assert caplog.text.count("Compiling jit(step)") == 1
     assert (len(run.history), run.best_epoch) == (5, 3)
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from jdet import metrics
+from jdet.api.quantization import quantize
 from jdet.api.training import DataSource
+from jdet.boxes import Detections
 from jdet.data import Split, load_dataset
 from jdet.data.images import upright_size
 from jdet.data.results import read_results, write_results
@@ -15,7 +17,7 @@ from jdet.errors import require_choice
 from jdet.inference import detect_split, note_crowded_images
 from jdet.inference.tiles import require_tile
 from jdet.io import ModelSource, load
-from jdet.metrics import PROTOCOLS, Detections, Scores
+from jdet.metrics import PROTOCOLS, Scores
 from jdet.runtime import resolve_precision
 
 
@@ -27,6 +29,7 @@ def evaluate(
     image_size: int | None = None,
     protocol: str = "coco",
     tile: int | None = None,
+    int8: bool = False,
     precision: str = "auto",
 ) -> Scores:
     """Score a model on a split. Its classes are matched to the data's by name.
@@ -35,11 +38,14 @@ def evaluate(
         image_size: Default: the size that the model was trained at; 640 for a `.pt`.
         protocol: "coco", "yolov5" or "visdrone".
         tile: Also look at overlapping squares of this many of the original's pixels.
+        int8: Quantise the model first, as `quantize` does with this data.
     """
     require_choice("protocol", protocol, PROTOCOLS)
     require_tile(tile)
     precision, dataset = resolve_precision(precision), load_dataset(data)
     detector = load(model).for_classes(dataset.names).with_image_size(image_size)
+    if int8:
+        detector = quantize(detector, dataset)
     detected = detect_split(detector, dataset.split(split), protocol, precision, tile)
     return _score(*detected, dataset.names, protocol)
 

@@ -1,17 +1,21 @@
 """`jdet.predict`."""
 
+import collections
 import dataclasses
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from jdet.api.quantization import quantize
+from jdet.api.training import DataSource
 from jdet.console import progress_bar, say
-from jdet.data.images import ImageSource, find_images, load_image
+from jdet.data.images import ImageSource, Resized, find_images, load_image
 from jdet.errors import JdetError, require, require_free
 from jdet.inference import Suppression
 from jdet.inference.tiles import detect_in_tiles, require_tile
@@ -20,6 +24,7 @@ from jdet.report.drawing import draw_detections
 from jdet.runtime import resolve_precision
 
 _RESULTS = "detections.json"
+_IMAGES_AHEAD = min(os.cpu_count() or 1, 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +59,8 @@ def predict(
     confidence: float = 0.25,
     iou: float = 0.45,
     max_detections: int = 1000,
+    int8: bool = False,
+    data: DataSource | None = None,
     precision: str = "auto",
 ) -> list[Prediction]:
     """Detect objects in image files, folders of them, PIL images or RGB uint8 arrays.
@@ -64,23 +71,29 @@ def predict(
         tile: Also look at overlapping squares of this many of the original's pixels.
         confidence: The lowest score to report.
         iou: Of two boxes of a class that overlap by more than this, only the surer stays.
+        int8: Quantise the model on `data` first. For many calls, pass what `quantize` returns.
     """
     suppression, precision = (
         Suppression(confidence, iou, max_detections),
         resolve_precision(precision),
     )
     require_tile(tile)
+    require(int8 == (data is not None), "--int8 and --data go together: the data calibrates int8")
     images = _expand(source)
     pictures = _picture_paths(images, Path(out)) if out is not None else {}
     detector = load(model).with_image_size(image_size)
+    if data is not None:
+        detector = quantize(detector, data)
+    decoding = _decoded_ahead(images.values(), None if tile else detector.image_size)
     predictions = []
     with progress_bar() as bar:
         for name, image in bar.track(images.items(), description="Detecting"):
             try:
+                decoded = next(decoding).result()
                 if tile is None:
-                    found = detector(image, suppression, precision)
+                    found = detector(decoded, suppression, precision)
                 else:
-                    found = detect_in_tiles(detector, image, tile, suppression, precision)
+                    found = detect_in_tiles(detector, decoded.pixels, tile, suppression, precision)
                 if name in pictures:
                     pictures[name].parent.mkdir(parents=True, exist_ok=True)
                     draw_detections(load_image(image).pixels, found, detector.names).save(
@@ -101,6 +114,17 @@ def predict(
             json.dumps([p.to_json() for p in predictions]), encoding="utf-8"
         )
     return predictions
+
+
+def _decoded_ahead(images: Iterable[ImageSource], size: int | None) -> Iterator[Future[Resized]]:
+    """Threads decode the next few images while the device works on this one."""
+    started: collections.deque[Future[Resized]] = collections.deque()
+    with ThreadPoolExecutor(_IMAGES_AHEAD) as threads:
+        for image in images:
+            started.append(threads.submit(load_image, image, size))
+            if len(started) > _IMAGES_AHEAD:
+                yield started.popleft()
+    yield from started
 
 
 def _expand(source: ImageSource | Iterable[ImageSource]) -> dict[str, ImageSource]:

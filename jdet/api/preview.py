@@ -14,7 +14,7 @@ from jdet.data import decode_split, load_dataset
 from jdet.data.batches import Batches
 from jdet.errors import require, require_free
 from jdet.options import PreviewOptions
-from jdet.report.drawing import draw_detections
+from jdet.report.drawing import contact_sheet, draw_detections
 
 
 def preview(
@@ -33,8 +33,8 @@ def preview(
             f"{out} must be a .jpg or .png file",
         )
         require_free([Path(out)])
-    dataset, size = load_dataset(data), settings.image_size
-    decoded = decode_split(dataset.split("train"), size)
+    dataset = load_dataset(data)
+    decoded = decode_split(dataset.split("train"), settings.image_size)
     # One window of images is enough, and the last step has GridMask at full strength.
     batches = Batches(
         decoded, settings, settings.batch_size, settings.seed, window=4 * settings.batch_size
@@ -42,13 +42,12 @@ def preview(
     step = batches.steps_per_epoch - 1
     ((images, _),), boxes = batches.iterate(range(step, step + 1)), batches.plan(step)[1]
 
-    columns = math.ceil(math.sqrt(len(images)))
-    sheet = Image.new("RGB", (columns * size, math.ceil(len(images) / columns) * size))
+    pictures = []
     for index, pixels in enumerate((np.asarray(images) * 255).round().astype(np.uint8)):
         own = boxes.image == index
         found = Detections(boxes.xyxy[own], np.ones(own.sum()), boxes.label[own])
-        picture = draw_detections(pixels, found, dataset.names, with_scores=False)
-        sheet.paste(picture, (index % columns * size, index // columns * size))
+        pictures.append(draw_detections(pixels, found, dataset.names, with_scores=False))
+    sheet = contact_sheet(pictures, math.ceil(math.sqrt(len(pictures))))
     if out is not None:
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         sheet.save(out, quality=90)

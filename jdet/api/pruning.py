@@ -12,6 +12,7 @@ from jdet.console import say
 from jdet.data import DecodedSplit, load_dataset
 from jdet.data.batches import Batches
 from jdet.errors import require_free
+from jdet.hosts import is_leader
 from jdet.inference import Detector
 from jdet.io import ModelSource, load
 from jdet.models.variables import count_parameters, example_images, fingerprint
@@ -64,14 +65,15 @@ def prune(
         plan = plan_by_ratio(
             graph, scale_importance(graph, variables, rank_bias), ratio, settings.residuals
         )
-        _write_plan(plan, Path(out, "plan.txt"))
+        if is_leader():
+            _write_plan(plan, Path(out, "plan.txt"))
         variables = cut(plan, fold_constants(plan, network, variables, example_images()))
         _report(plan, parent, count_parameters(variables))
         batches = Batches(train_split, settings, settings.batch_size, settings.seed)
         images = batches.images_before(batches.steps_per_epoch, CALIBRATION_IMAGES)
         with executing(Execution(dtype=resolve_precision(settings.precision))):
             variables = recalibrate(network, variables, images)
-        return dataclasses.replace(parent, variables=variables)
+        return dataclasses.replace(parent, variables=variables, int8_ranges=None)
 
     origin = {"weights": fingerprint(parent.variables), "ratio": ratio, "rank_bias": rank_bias}
     return run_training(start, origin, dataset, settings, Path(out))

@@ -98,7 +98,9 @@ def run_training(
     assert options.image_size is not None
     splits = [dataset.split("train"), dataset.split("val")]
     data = {"classes": dataset.names, "data": [split.fingerprint() for split in splits]}
-    with open_run(out, origin | data | dataclasses.asdict(options)) as (run, resumed):
+    # A run may go on with a smaller micro-batch, since it may have moved to a smaller device.
+    settings = origin | data | dataclasses.asdict(options) | {"micro_batch": None}
+    with open_run(out, settings) as (run, resumed):
         if resumed is not None and is_finished(run, options):
             say(f"{out} is already finished.")
             return run

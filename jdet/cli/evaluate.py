@@ -30,6 +30,8 @@ class Evaluate:
     """coco, yolov5 or visdrone."""
     tile: int | None = None
     """Also look at overlapping squares of this many of the original's pixels."""
+    int8: bool = False
+    """Run in int8, calibrated on the train split."""
     precision: str = "auto"
     """auto, float32 or bfloat16: the type of feature maps."""
     json: bool = False

@@ -32,6 +32,10 @@ class Predict:
     """Of two boxes of a class that overlap by more than this, only the surer stays."""
     max_detections: int = 1000
     """The most objects to report in an image."""
+    int8: bool = False
+    """Run in int8, calibrated on --data."""
+    data: Path | None = None
+    """For --int8: a data.yaml or a dataset folder."""
     precision: str = "auto"
     """auto, float32 or bfloat16: the type of feature maps."""
     json: bool = False

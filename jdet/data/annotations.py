@@ -1,13 +1,8 @@
-"""What readers of annotation files share: parsing, cleaning boxes, counting repairs."""
+"""Cleaning the boxes that a reader finds, and counting the repairs."""
 
 import collections
-import json
-import math
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from jdet.console import say
 from jdet.data.dataset import Box, Split
@@ -15,14 +10,6 @@ from jdet.data.images import upright_size
 from jdet.errors import JdetError, require
 
 _ROUNDING = 1e-3
-
-
-def read_text(path: Path) -> str:
-    """The file as UTF-8, with or without a byte-order mark."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise JdetError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 class Repairs:
@@ -88,40 +75,6 @@ def read_in_pixels(
             repairs.note("Images without boxes, used as background", image)
     repairs.show()
     return Split.from_rows(list(found), list(found.values()))
-
-
-def class_name(place: object, text: Any) -> str:
-    """The name stripped, and with accents composed, so that one name is one class."""
-    require(isinstance(text, str | int) and str(text).strip(), f"{place}: a class has no name")
-    return unicodedata.normalize("NFC", str(text).strip())
-
-
-def numbers(place: str, fields: Iterable[Any]) -> list[float]:
-    """The fields as finite numbers, or an error that names the place and the field."""
-    values = []
-    for field in fields:
-        try:
-            values.append(float(field))
-        except (TypeError, ValueError, OverflowError):
-            values.append(math.nan)
-        require(math.isfinite(values[-1]), f"{place}: {str(field)[:40]!r} is not a number")
-    return values
-
-
-def number_rows(path: Path) -> Iterator[tuple[str, list[float]]]:
-    """The place and numbers of each row. Commas, semicolons or spaces separate them."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if fields := line.replace('"', "").strip(" \t,;"):
-            place = f"{path}:{number}"
-            yield place, numbers(place, re.split(r"\s*[,;]\s*|\s+", fields))
-
-
-def read_json(path: Path) -> Any:
-    """The file's JSON value."""
-    try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise JdetError(f"{path} is not valid JSON: {error}") from None
 
 
 def require_stated_size(place: object, stated_wh: list[float], size_wh: tuple[int, int]) -> None:

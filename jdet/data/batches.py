@@ -3,51 +3,33 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jdet.data.cache import DecodedSplit, decode_split
-from jdet.data.plan import CROP_ZOOM, Plan, PlannedBoxes, draw_plan
+from jdet.data.placement import DIVIDED, WHOLE, batch_mesh, default_window, place, place_shares
+from jdet.data.plan import CROP_ZOOM, Plan, PlannedBoxes, draw_plan, output_size
 from jdet.data.render import render
+from jdet.hosts import from_leader
 from jdet.loss import Targets
 from jdet.options import Augmentation
 from jdet.runtime import compile_tuned
 
-BATCH_AXIS = "batch"
-
-_HOST_POOL_BYTES = 2 << 30
 _ORDER, _PLAN = 0, 1  # Keep the two random streams apart.
 _CAPACITY_SAMPLES = 32
-
-
-def batch_mesh(batch_size: int) -> Mesh:
-    """A mesh of as many of this host's devices as share the batch evenly."""
-    devices = jax.local_devices()
-    count = max(n for n in range(1, len(devices) + 1) if batch_size % n == 0)
-    return Mesh(np.array(devices[:count]), (BATCH_AXIS,))
-
-
-def default_window(data: DecodedSplit, batch_size: int, views: int = 1) -> int:
-    """How many images fit in an eighth of a device's memory, or in 2 GiB of a CPU's."""
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    fitting = (memory // 8 if memory else _HOST_POOL_BYTES) // (3 * views * data.image_size**2)
-    if fitting >= len(data):
-        return len(data)
-    steps = math.ceil(len(data) / batch_size)
-    windows = math.ceil(steps / max(fitting // batch_size, 1))
-    return math.ceil(steps / windows) * batch_size  # Even windows, so that the last is not a stub.
 
 
 class Batches:
     """Augmented images and their targets, split across a mesh.
 
-    Every device holds the same *pool* of pixels: the whole set, or, if `window` is smaller, that
-    many consecutive images of the shuffled epoch. An epoch's last batch is filled from its first.
+    The *pool* of pixels is the whole set, on every device. If `window` is smaller, it is that many
+    consecutive images of the shuffled epoch, and each device holds only those of its own batches.
+    An epoch's last batch is filled from its first. Targets are one list for each of a device's
+    `passes`, end to end.
     """
 
     def __init__(
@@ -58,6 +40,7 @@ class Batches:
         seed: int = 0,
         epochs: int = 1,
         window: int | None = None,
+        passes: int = 1,
     ) -> None:
         self.data = dataclasses.replace(data, split=data.split.objects())
         self.augmentation, self.batch_size = augmentation, batch_size
@@ -65,22 +48,26 @@ class Batches:
         self._views = [data]
         if augmentation.center_crop:
             self._views.append(decode_split(data.split, data.image_size, CROP_ZOOM))
-        self.window = window or default_window(data, batch_size, len(self._views))
+        self.mesh, self.passes = batch_mesh(batch_size), passes
+        image_bytes = 3 * len(self._views) * data.image_size**2
+        self.window = window or from_leader(
+            default_window(len(data), image_bytes, batch_size, self.mesh.size)
+        )
         self.steps_per_epoch = math.ceil(len(data) / batch_size)
-        self.mesh = batch_mesh(batch_size)
         self._order: tuple[int, np.ndarray] | None = None
-        divided = PartitionSpec(BATCH_AXIS)
+        self._is_windowed = self.window < len(data)
+        self._shares = self.mesh.size if self._is_windowed else 1
         self._render = compile_tuned(
             jax.shard_map(
-                render,
+                functools.partial(render, size=output_size(data, augmentation)),
                 mesh=self.mesh,
-                in_specs=(PartitionSpec(), divided),
-                out_specs=divided,
+                in_specs=(DIVIDED if self._is_windowed else WHOLE, DIVIDED),
+                out_specs=DIVIDED,
                 check_vma=False,
             )
         )
         samples = np.linspace(0, self.steps_per_epoch - 1, _CAPACITY_SAMPLES).astype(int)
-        fullest = max(self._device_counts(self.plan(step)[1]).max() for step in set(samples))
+        fullest = max(self._list_lengths(self.plan(step)[1]).max() for step in set(samples))
         self._capacity = _next_power_of_two(1.5 * fullest + 32)
 
     def plan(self, step: int) -> tuple[Plan, PlannedBoxes]:
@@ -88,13 +75,17 @@ class Batches:
         pool, slots = self._place(step)
         random = np.random.default_rng([self.seed, _PLAN, step])
         progress = step / (self.epochs * self.steps_per_epoch)
-        return draw_plan(self.data, pool, slots, self.augmentation, random, progress)
+        return draw_plan(self.data, pool, slots, self.augmentation, random, progress, self._shares)
 
-    def iterate(self, steps: range) -> Iterator[tuple[Array, Targets]]:
+    def host_inputs(self, step: int) -> tuple[Plan, Targets]:
+        """All that the host sends to the devices for a step."""
+        plan, boxes = self.plan(step)
+        return self._local(plan), self._pad(boxes)
+
+    def iterate(self, steps: range) -> Generator[tuple[Array, Targets], None, None]:
         """The batches of consecutive steps. The next pool loads while the present one is in use."""
         changes = [step for step in steps if step == steps[0] or self._starts_window(step)]
         following = dict(zip(changes, [*changes[1:], None], strict=False))
-        divided = NamedSharding(self.mesh, PartitionSpec(BATCH_AXIS))
         with ThreadPoolExecutor(1) as loader:
             loading = loader.submit(self._load, self._place(steps.start)[0])
             for step in steps:
@@ -102,8 +93,7 @@ class Batches:
                     pixels = loading.result()
                     if (upcoming := following[step]) is not None:
                         loading = loader.submit(self._load, self._place(upcoming)[0])
-                plan, boxes = self.plan(step)
-                plan, targets = jax.device_put((plan, self._pad(boxes)), divided)
+                plan, targets = place(self.host_inputs(step), self.mesh, DIVIDED)
                 yield self._render(pixels, plan), targets
 
     def images_before(self, step: int, count: int) -> Iterator[Array]:
@@ -113,7 +103,7 @@ class Batches:
 
     def _starts_window(self, step: int) -> bool:
         first = step % self.steps_per_epoch * self.batch_size
-        return self.window < len(self.data) and first % self.window == 0
+        return self._is_windowed and first % self.window == 0
 
     def _place(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The images in the pool at this step, and the batch's slots in it."""
@@ -122,31 +112,42 @@ class Batches:
             random = np.random.default_rng([self.seed, _ORDER, epoch])
             self._order = (epoch, random.permutation(len(self.data)))
         order, places = self._order[1], index * self.batch_size + np.arange(self.batch_size)
-        if self.window >= len(order):
+        if not self._is_windowed:
             return np.arange(len(order)), order.take(places, mode="wrap")
         start = places[0] - places[0] % self.window
-        return order.take(start + np.arange(self.window), mode="wrap"), places - start
+        by_device = np.arange(self.window).reshape(-1, self._shares, len(places) // self._shares)
+        stored = by_device.swapaxes(0, 1).ravel()
+        return order.take(start + stored, mode="wrap"), stored.argsort()[places - start]
 
     def _load(self, pool: np.ndarray) -> Array:
-        return self._whole_pool if self.window >= len(self.data) else self._upload(pool)
+        if not self._is_windowed:
+            return self._whole_pool
+        shares, side = np.split(pool, self._shares), self.data.image_size
+        shape = (len(self._views) * len(shares[0]), side, side, 3)
+        return place_shares(lambda device: self._pixels(shares[device]), shape, self.mesh)
 
     @functools.cached_property
     def _whole_pool(self) -> Array:
-        return self._upload(np.arange(len(self.data)))
+        return place(self._pixels(np.arange(len(self.data))), self.mesh, WHOLE)
 
-    def _upload(self, pool: np.ndarray) -> Array:
-        squares = [view.squares(pool) for view in self._views]
-        pixels = np.concatenate(squares) if len(squares) > 1 else squares[0]
-        return jax.device_put(pixels, NamedSharding(self.mesh, PartitionSpec()))
+    def _pixels(self, images: np.ndarray) -> np.ndarray:
+        squares = [view.squares(images) for view in self._views]
+        return np.concatenate(squares) if len(squares) > 1 else squares[0]
 
-    def _device_counts(self, boxes: PlannedBoxes) -> np.ndarray:
-        return np.bincount(
-            boxes.image * self.mesh.size // self.batch_size, minlength=self.mesh.size
-        )
+    def _local(self, plan: Plan) -> Plan:
+        """The plan with its slots counted in each device's own share of the pool."""
+        if self._shares == 1:
+            return plan
+        share = self.window // self._shares
+        return plan._replace(slot=plan.slot // self.window * share + plan.slot % share)
+
+    def _list_lengths(self, boxes: PlannedBoxes) -> np.ndarray:
+        lists = self.mesh.size * self.passes
+        return np.bincount(boxes.image * lists // self.batch_size, minlength=lists)
 
     def _pad(self, boxes: PlannedBoxes) -> Targets:
-        """One list for each device, end to end. An unusually full batch gets longer lists."""
-        counts = self._device_counts(boxes)
+        """An unusually full batch gets longer lists."""
+        counts = self._list_lengths(boxes)
         capacity = max(self._capacity, _next_power_of_two(counts.max()))
         valid = (np.arange(capacity) < counts[:, None]).ravel()
 
@@ -155,7 +156,7 @@ class Batches:
             result[valid] = values
             return result
 
-        local_image = boxes.image % (self.batch_size // self.mesh.size)
+        local_image = boxes.image % (self.batch_size // len(counts))
         return Targets(padded(local_image), padded(boxes.label), padded(boxes.xyxy), valid)
 
 

@@ -3,20 +3,17 @@
 import collections
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from jdet.boxes import Kind
-from jdet.data.annotations import (
-    class_name,
-    numbers,
-    read_in_pixels,
-    read_json,
-    require_stated_size,
-)
+from jdet.console import say
+from jdet.data.annotations import read_in_pixels, require_stated_size
 from jdet.data.dataset import Box, Dataset, Split, split_named_in
 from jdet.data.images import find_images
+from jdet.data.parsing import class_name, numbers, read_json
 from jdet.errors import JdetError, require
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", ".")
@@ -32,7 +29,13 @@ def read_coco(path: Path) -> Dataset | None:
     for file in files:
         if file.name.startswith(_OTHER_TASKS):
             continue
-        content = read_json(file)
+        try:
+            content = read_json(file)
+        except JdetError as error:
+            if file == path or split_named_in(file.name) or re.search("annot|coco", file.name):
+                raise
+            say(f"Skipped: {error}")
+            continue
         if isinstance(content, dict) and {"images", "categories"} <= content.keys():
             split = (
                 split_named_in(file.name) or split_named_in(file.absolute().parent.name) or "train"
@@ -129,7 +132,9 @@ def _read_split(file: Path, content: Any, root: Path, names: tuple[str, ...]) ->
         annotations: dict[Any, list[Any]] = collections.defaultdict(list)
         for annotation in content.get("annotations", ()):
             annotations[annotation["image_id"]].append(annotation)
-        strays = annotations.keys() - {entry["id"] for entry in entries.values()}
+        listed = {entry["id"] for entry in entries.values()}
+        require(len(listed) == len(entries), f"{file} gives two images the same id")
+        strays = annotations.keys() - listed
         require(
             not strays, f"{file} has annotations for {len(strays)} image ids that it does not list"
         )

@@ -47,6 +47,11 @@ class PlannedBoxes(NamedTuple):
     xyxy: np.ndarray
 
 
+def output_size(data: DecodedSplit, augmentation: Augmentation) -> int:
+    """The side of the training images."""
+    return augmentation.crop or data.image_size
+
+
 def draw_plan(
     data: DecodedSplit,
     pool: np.ndarray,
@@ -54,6 +59,7 @@ def draw_plan(
     augmentation: Augmentation,
     random: np.random.Generator,
     progress: float = 1.0,
+    shares: int = 1,
 ) -> tuple[Plan, PlannedBoxes]:
     """Plan one output image for each of `slots`.
 
@@ -61,17 +67,19 @@ def draw_plan(
         pool: The indices of the images that are on the device. Mosaic partners come from these.
         slots: Places in `pool`.
         progress: How far training is, from 0 to 1.
+        shares: The pool and the batch are in this many equal parts, and partners stay in theirs.
     """
-    size, count = data.image_size, len(slots)
+    size, count = output_size(data, augmentation), len(slots)
     shape = (count, 2 if augmentation.mixup else 1)
-    is_mosaic = random.random(count) < augmentation.mosaic
+    is_mosaic = random.random(count) < augmentation.mosaic * (progress <= augmentation.mosaic_until)
     weight = np.ones(shape)
     if augmentation.mixup:
         is_mixed = is_mosaic & (random.random(count) < augmentation.mixup)
         weight[:, 0] = np.where(is_mixed, random.beta(32, 32, count), 1)
         weight[:, 1] = 1 - weight[:, 0]
 
-    slot = random.integers(len(pool), size=(*shape, 4))
+    share = len(pool) // shares
+    slot = random.integers(share, size=(*shape, 4)) + (slots - slots % share)[:, None, None]
     slot[np.arange(count), 0, random.integers(4, size=count) * is_mosaic] = slots
     size_wh = data.size_wh[pool[slot]]
     centre = random.integers(size // 2, 3 * size // 2, (*shape, 2))
@@ -80,6 +88,11 @@ def draw_plan(
     centre[~is_mosaic] = 2 * size
     origin[~is_mosaic] = 2 * size
     origin[~is_mosaic, :, 0] = size - (size_wh[~is_mosaic, :, 0] + 1) // 2
+    if augmentation.crop:  # Slide each image under its tile, so that any part of it may show.
+        spare = np.maximum(size_wh - size, 0)
+        slide = random.integers(spare + 1)
+        origin[is_mosaic] += (slide * (2 * _BEFORE_CENTRE - 1))[is_mosaic]
+        origin[~is_mosaic, :, 0] += (slide - spare // 2)[~is_mosaic, :, 0]
 
     to_output, zoom = _draw_affine(shape, size, augmentation, random)
     spread = np.array([augmentation.hue, augmentation.saturation, augmentation.brightness])
@@ -97,7 +110,7 @@ def draw_plan(
         is_cropped = random.random(slot.shape) < augmentation.center_crop
         plan = plan._replace(slot=(slot + len(pool) * is_cropped).astype(np.int32))
     return _add_patches(
-        plan, *_follow_boxes(data, pool, plan, to_output, zoom), size, augmentation, random
+        plan, *_follow_boxes(data, pool, plan, to_output, zoom, size), size, augmentation, random
     )
 
 
@@ -150,10 +163,14 @@ def _draw_affine(
 
 
 def _follow_boxes(
-    data: DecodedSplit, pool: np.ndarray, plan: Plan, to_output: np.ndarray, zoom: np.ndarray
+    data: DecodedSplit,
+    pool: np.ndarray,
+    plan: Plan,
+    to_output: np.ndarray,
+    zoom: np.ndarray,
+    size: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Move each tile's boxes as its pixels move; give the layer, label and place of those left."""
-    size = data.image_size
     boxes, tile = data.split.boxes_of(pool[plan.slot % len(pool)].ravel())
     source = data.split.xyxy[boxes]
     is_cropped = (plan.slot >= len(pool)).ravel()[tile]
@@ -163,7 +180,13 @@ def _follow_boxes(
     size_wh, origin = (
         np.tile(part.reshape(-1, 2), 2)[tile] for part in (plan.size_wh, plan.origin)
     )
-    on_canvas = np.clip(source * size_wh + origin, 0, 2 * size)
+    placed = source * size_wh + origin
+    centre, is_before = (
+        np.tile(plan.centre.reshape(-1, 2), 2)[layer],
+        np.tile(_BEFORE_CENTRE, 2)[tile % 4],
+    )
+    in_tile = np.where(is_before, np.minimum(placed, centre), np.maximum(placed, centre))
+    on_canvas = np.clip(in_tile, 0, 2 * size)
 
     matrix = to_output.reshape(-1, 3, 3).astype(np.float32)[layer]
     corners = on_canvas[:, _CORNERS] @ matrix[:, :2, :2].swapaxes(1, 2) + matrix[:, None, :2, 2]
@@ -174,6 +197,7 @@ def _follow_boxes(
     keep = (
         (plan.weight.ravel()[layer] > 0)
         & (area(source) >= _MIN_VISIBLE_IN_CROP * area(zoomed))
+        & (area(in_tile) >= _MIN_VISIBLE_IN_CROP * area(placed))
         & (area(on_canvas) > 0)
         & (shorter > _MIN_SIDE)
         & (longer < _MAX_ASPECT * shorter)

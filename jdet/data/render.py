@@ -17,19 +17,19 @@ from jdet.runtime import unfused_on_cpu
 Planes = list[Array]  # Red, green and blue apart, since a last axis of 3 does not vectorise.
 
 
-def render(pool: Array, plan: Plan) -> Array:
+def render(pool: Array, plan: Plan, size: int) -> Array:
     """The planned images, as float32 RGB in 0..1, from a uint8 pool of square images."""
     chex.assert_shape(pool, (None, pool.shape[2], None, 3))
     chex.assert_type(pool, jnp.uint8)
-    return jax.vmap(functools.partial(_render_image, pool))(plan)
+    return jax.vmap(functools.partial(_render_image, pool, size))(plan)
 
 
-def _render_image(pool: Array, plan: Plan) -> Array:
-    layers = [_render_layer(pool, plan, layer) for layer in range(len(plan.weight))]
+def _render_image(pool: Array, size: int, plan: Plan) -> Array:
+    layers = [_render_layer(pool, size, plan, layer) for layer in range(len(plan.weight))]
     blended = [functools.reduce(jnp.add, planes) / 255 for planes in zip(*layers, strict=True)]
     coloured = _scale_hsv(unfused_on_cpu(blended), jnp.asarray(plan.hsv_gain))
     if plan.cutout is not None:
-        rows, columns = _within(jnp.asarray(plan.cutout.xyxy), pool.shape[1])
+        rows, columns = _within(jnp.asarray(plan.cutout.xyxy), size)
         for in_row, in_column, colour in zip(
             rows, columns, jnp.asarray(plan.cutout.colour), strict=True
         ):
@@ -45,9 +45,8 @@ def _within(xyxy: Array, size: int) -> tuple[Array, Array]:
     return (centres >= top) & (centres < bottom), (centres >= left) & (centres < right)
 
 
-def _render_layer(pool: Array, plan: Plan, layer: int) -> Planes:
+def _render_layer(pool: Array, size: int, plan: Plan, layer: int) -> Planes:
     """One layer times its weight: one coordinate map, then one bilinear gather."""
-    size = pool.shape[1]
     centres = jnp.arange(size) + 0.5
     x, y = centres[None], centres[:, None]
     if plan.pastes is not None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jdet.boxes import Detections, xywh_to_xyxy
 from jdet.console import say
-from jdet.data.annotations import number_rows, numbers, read_json
 from jdet.data.dataset import Split
+from jdet.data.parsing import number_rows, numbers, read_json
 from jdet.errors import JdetError, require, require_free
 
 Row = tuple[float, float, float, float, float, int]  # Corners, score, label.
@@ -72,7 +72,9 @@ def _coco_ids(split: Split, classes: int) -> tuple[Sequence[Any], Sequence[int |
     """Those of the set's COCO file; otherwise stems (as numbers if they are) and class indices."""
     if split.image_ids:
         return split.image_ids, split.category_ids
-    return [int(stem) if stem.isdecimal() else stem for stem in _stems(split)], range(classes)
+    ids = [int(stem) if stem.isdecimal() else stem for stem in _stems(split)]
+    require(len(set(ids)) == len(ids), "two images' names are one number, so they share a COCO id")
+    return ids, range(classes)
 
 
 def _coco_rows(path: Path, split: Split, classes: int) -> list[list[Row]]:

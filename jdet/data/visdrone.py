@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jdet.boxes import Kind
-from jdet.data.annotations import number_rows, read_in_pixels
+from jdet.data.annotations import read_in_pixels
 from jdet.data.dataset import Box, Dataset, Split, split_named_in
 from jdet.data.images import find_images
+from jdet.data.parsing import number_rows
 from jdet.errors import require
 
 NAMES = (
@@ -28,7 +29,7 @@ _IGNORED_REGION, _OTHERS = 0, 11
 def read_visdrone(root: Path) -> Dataset | None:
     """The splits in or under the folder; None if it is not VisDrone. test-dev is the test split."""
     folders = [folder for folder in (root, *sorted(root.glob("*"))) if (folder / "images").is_dir()]
-    if not any(any(folder.glob("annotations/*.txt")) for folder in folders):
+    if not any(map(_has_annotations, folders)):
         return None
     readers = {}
     for folder in folders:
@@ -37,6 +38,11 @@ def read_visdrone(root: Path) -> Dataset | None:
         require(split not in readers, f"{root} holds two {split} splits")
         readers[split] = functools.partial(_read_split, folder)
     return Dataset(NAMES, readers)
+
+
+def _has_annotations(folder: Path) -> bool:
+    stems = {file.stem for file in folder.glob("annotations/*.txt")}
+    return bool(stems) and any(image.stem in stems for image in find_images(folder / "images"))
 
 
 def _read_split(folder: Path) -> Split:

@@ -8,15 +8,10 @@ from xml.etree import ElementTree
 
 from jdet.boxes import Kind
 from jdet.console import say
-from jdet.data.annotations import (
-    class_name,
-    numbers,
-    read_in_pixels,
-    read_text,
-    require_stated_size,
-)
+from jdet.data.annotations import read_in_pixels, require_stated_size
 from jdet.data.dataset import SPLIT_SPELLINGS, Box, Dataset, Split, split_named_in
 from jdet.data.images import find_images
+from jdet.data.parsing import class_name, numbers, read_text
 from jdet.errors import JdetError, require
 
 Annotated = dict[Path, tuple[Path, ElementTree.Element]]
@@ -85,15 +80,16 @@ def _pair(documents: dict[Path, ElementTree.Element], images: Sequence[Path]) ->
 
 
 def _listed_splits(root: Path, annotated: Annotated) -> dict[str, list[Path]]:
-    splits = {}
-    for split, spellings in SPLIT_SPELLINGS.items():
-        lists = [
-            file for name in spellings for file in sorted(root.rglob(f"ImageSets/Main/{name}.txt"))
-        ]
+    def listed(*names: str) -> list[Path]:
+        lists = [file for name in names for file in root.rglob(f"ImageSets/Main/{name}.txt")]
         stems = {line.strip() for file in lists for line in read_text(file).splitlines()}
-        if images := [image for image in annotated if {image.stem, image.name} & stems]:
-            splits[split] = images
-    return splits
+        return [image for image in annotated if {image.stem, image.name} & stems]
+
+    splits = {split: listed(*spellings) for split, spellings in SPLIT_SPELLINGS.items()}
+    if not splits["train"]:
+        validated = set(splits["val"])
+        splits["train"] = [image for image in listed("trainval") if image not in validated]
+    return {split: images for split, images in splits.items() if images}
 
 
 def _splits_by_folder(root: Path, annotated: Annotated) -> dict[str, list[Path]]:

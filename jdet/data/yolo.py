@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
-from jdet.data.annotations import Repairs, class_name, read_text
+from jdet.data.annotations import Repairs
 from jdet.data.dataset import SPLIT_SPELLINGS, Dataset, Split
 from jdet.data.images import find_images
+from jdet.data.parsing import class_name, read_text
 from jdet.data.yolo_labels import read_labels
 from jdet.errors import JdetError, require
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jdet.data.annotations import ImageBoxes, Repairs, read_text
+from jdet.data.annotations import ImageBoxes, Repairs
 from jdet.data.dataset import Box
+from jdet.data.parsing import read_text
 from jdet.errors import JdetError
 
 _OVERSHOOT = 0.25  # How far outside 0..1 a value may lie and still be taken for a fraction.

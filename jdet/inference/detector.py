@@ -3,20 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 from jax import Array
 
+from jdet.boxes import Detections
 from jdet.console import say
 from jdet.data.images import FILL, ImageSource, Resized, letterbox, load_image
 from jdet.errors import require
+from jdet.inference.folding import fold
+from jdet.inference.int8 import InputRange, calibrate
 from jdet.inference.nms import Kept, Suppression, suppress
-from jdet.metrics import Detections
 from jdet.models import ModelConfig, YOLOv5, decode
 from jdet.models.transfer import match_classes, select_classes
-from jdet.models.variables import Variables
+from jdet.models.variables import LeafPath, Variables
 from jdet.nn import Execution, executing
 from jdet.options import STRIDE, require_image_size
 from jdet.runtime import compile_tuned, resolve_precision
@@ -29,12 +31,14 @@ class Detector:
     Attributes:
         names: The name of each class.
         image_size: The size that it was trained at, to which images are scaled by default.
+        int8_ranges: Set by `quantized`. They are not saved with the model.
     """
 
     config: ModelConfig
     variables: Variables
     names: tuple[str, ...]
     image_size: int = 640
+    int8_ranges: Mapping[LeafPath, InputRange] | None = None
 
     def __post_init__(self) -> None:
         require(len(self.names) == self.config.classes, "each class needs one name")
@@ -46,10 +50,13 @@ class Detector:
         return YOLOv5(self.config)
 
     def __call__(
-        self, image: ImageSource, suppression: Suppression | None = None, precision: str = "auto"
+        self,
+        image: ImageSource | Resized,
+        suppression: Suppression | None = None,
+        precision: str = "auto",
     ) -> Detections:
         """Detect objects in an image file, a PIL image or an RGB uint8 array."""
-        resized = load_image(image, self.image_size)
+        resized = image if isinstance(image, Resized) else load_image(image, self.image_size)
         canvas = _common_canvas(resized.pixels.shape[:2], self.image_size)
         return self.submit([resized], (1, *canvas), suppression or Suppression(), precision)()[0]
 
@@ -69,14 +76,28 @@ class Detector:
         for image, canvas in zip(images, batch, strict=False):
             height, width = fitting_canvas(image.pixels.shape[:2], margin)
             offsets.append(letterbox(image.pixels, canvas[:height, :width]))
-        with executing(Execution(dtype=resolve_precision(precision))):
-            pending = _compiled_detect()(self._on_device, batch, self.config, suppression)
+        dtype, device = resolve_precision(precision), jax.local_devices()[0]
+        if dtype not in self._folded:
+            self._folded[dtype] = jax.device_put(
+                fold(self.variables, dtype, self.int8_ranges), device
+            )
+        with executing(Execution(dtype=dtype)):
+            inputs = (self._folded[dtype], jax.device_put(batch, device))
+            pending = _compiled_detect()(*inputs, self.config, suppression)
 
         def collect() -> list[Detections]:
             kept = zip(*jax.device_get(pending), strict=True)
             return [_to_original(*parts) for parts in zip(kept, images, offsets, strict=False)]
 
         return collect
+
+    def quantized(self, images: Sequence[Resized]) -> "Detector":
+        """The same model in int8, calibrated on images like those that it will see."""
+        squares = np.full((len(images), 1, self.image_size, self.image_size, 3), FILL, np.uint8)
+        for image, square in zip(images, squares, strict=True):
+            letterbox(image.pixels, square[0])
+        ranges = calibrate(self.network, self.variables, squares)
+        return dataclasses.replace(self, int8_ranges=ranges)
 
     def with_image_size(self, image_size: int | None) -> "Detector":
         """The same model, for images scaled to another size if one is given."""
@@ -98,11 +119,12 @@ class Detector:
         )
         config = dataclasses.replace(self.config, classes=len(names))
         variables = select_classes(self.variables, self.config, classes)
-        return Detector(config, variables, tuple(names), self.image_size)
+        return dataclasses.replace(self, config=config, variables=variables, names=tuple(names))
 
     @functools.cached_property
-    def _on_device(self) -> Variables:
-        return jax.device_put(self.variables, jax.local_devices()[0])
+    def _folded(self) -> dict[str, Variables]:
+        """On the device, for each float type that has been asked for."""
+        return {}
 
 
 def fitting_canvas(size_hw: Iterable[float], margin: int = 0) -> tuple[int, int]:
@@ -130,7 +152,7 @@ def _detect(
 
 @functools.cache
 def _compiled_detect() -> Callable[..., Kept]:
-    return compile_tuned(_detect, static_argnums=(2, 3))
+    return compile_tuned(_detect, is_brief=True, static_argnums=(2, 3))
 
 
 def _to_original(kept: tuple[np.ndarray, ...], image: Resized, offset: np.ndarray) -> Detections:

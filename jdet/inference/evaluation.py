@@ -1,19 +1,21 @@
 """Running a detector over a labelled split, and scoring it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from jdet.boxes import Detections
 from jdet.console import progress_bar, say
 from jdet.data import DecodedSplit, Split, decode_split
 from jdet.inference.detector import Detector, fitting_canvas
 from jdet.inference.nms import Suppression
 from jdet.inference.tiles import detect_in_tiles
-from jdet.metrics import PROTOCOLS, Detections, Scores, score
+from jdet.metrics import PROTOCOLS, Scores, score
 from jdet.options import STRIDE
 
 _PIXELS_IN_BATCH = 2_000_000
+_PIXELS_WORTH_A_SHAPE = 20_000_000
 _MARGIN = STRIDE // 2  # As in YOLOv5's validation.
 
 
@@ -69,17 +71,43 @@ def note_crowded_images(split: Split, protocol: str) -> None:
 def _detect_all(
     detector: Detector, data: DecodedSplit, suppression: Suppression, precision: str
 ) -> Iterator[Detections]:
-    # One shape for the whole split, so one compilation.
-    height, width = fitting_canvas(data.size_wh.max(0)[::-1], _MARGIN)
-    batches = math.ceil(len(data) / max(_PIXELS_IN_BATCH // (height * width), 1))
-    size = math.ceil(len(data) / batches)
-    waiting: Callable[[], list[Detections]] = list
+    found: dict[int, Detections] = {}
+    given = 0
+
+    def collect(images: np.ndarray, wait: Callable[[], list[Detections]]) -> Iterator[Detections]:
+        """What is now ready, in the split's order."""
+        nonlocal given
+        found.update(zip(images.tolist(), wait(), strict=True))
+        while given in found:
+            yield found.pop(given)
+            given += 1
+
+    waiting: Iterable[Detections] = ()
     with progress_bar() as bar:
-        for start in bar.track(range(0, len(data), size), description="Evaluating"):
-            images = [data.image(index) for index in range(start, min(start + size, len(data)))]
-            started = detector.submit(
-                images, (size, height, width), suppression, precision, _MARGIN
-            )
-            yield from waiting()  # The host scores one batch while the device runs the next.
-            waiting = started
-    yield from waiting()
+        for images, shape in bar.track(_batches(data.size_wh), description="Evaluating"):
+            pixels = [data.image(index) for index in images]
+            started = detector.submit(pixels, shape, suppression, precision, _MARGIN)
+            yield from waiting  # The host scores one batch while the device runs the next.
+            waiting = collect(images, started)
+    yield from waiting
+
+
+def _batches(size_wh: np.ndarray) -> list[tuple[np.ndarray, tuple[int, int, int]]]:
+    """Images and the shape of their batch. Each shape is compiled, so it has to save enough."""
+    canvases = np.array([fitting_canvas(size[::-1], _MARGIN) for size in size_wh])
+    shapes, given = np.unique(canvases, axis=0), np.tile(canvases.max(0), (len(canvases), 1))
+    fits = (canvases[None] <= shapes[:, None]).all(2)
+    while True:
+        savings = np.maximum(given.prod(1) - shapes.prod(1)[:, None], 0) * fits
+        best = savings.sum(1).argmax()
+        if savings[best].sum() < _PIXELS_WORTH_A_SHAPE:
+            break
+        given[savings[best] > 0] = shapes[best]
+
+    batches = []
+    for height, width in np.unique(given, axis=0).tolist():
+        images = np.flatnonzero((given == (height, width)).all(1))
+        count = math.ceil(len(images) / max(_PIXELS_IN_BATCH // (height * width), 1))
+        parts = np.array_split(images, count)
+        batches += [(part, (len(parts[0]), height, width)) for part in parts]
+    return sorted(batches, key=lambda batch: batch[0][0])

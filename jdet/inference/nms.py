@@ -57,16 +57,15 @@ def suppress(decoded: Array, settings: Suppression) -> Kept:
     chex.assert_rank(decoded, 3)
     xyxy = xywh_to_xyxy(decoded[..., :4])
     scores = decoded[..., 4:BOX_FIELDS] * decoded[..., BOX_FIELDS:]
-    first_label = jnp.zeros(scores.shape[:2], jnp.int32)
     if not settings.every_class:
-        scores, first_label = scores.max(-1, keepdims=True), scores.argmax(-1)
+        scores = scores.max(-1, keepdims=True)
     scores = jnp.where(scores > settings.confidence, scores, 0)
 
     shape = (len(decoded), settings.max_detections)
     nothing = Kept(jnp.zeros((*shape, 4)), jnp.zeros(shape), jnp.zeros(shape, jnp.int32))
     start = _Search(scores, scores.max(-1), nothing, jnp.zeros(len(decoded), jnp.int32))
     take_block = functools.partial(
-        jax.vmap(functools.partial(_take_block, settings)), xyxy, first_label
+        jax.vmap(functools.partial(_take_block, settings)), xyxy, decoded
     )
 
     def is_unfinished(state: tuple[Array, _Search]) -> Array:
@@ -83,7 +82,7 @@ def suppress(decoded: Array, settings: Suppression) -> Kept:
     return search.kept
 
 
-def _take_block(settings: Suppression, xyxy: Array, first_label: Array, search: _Search) -> _Search:
+def _take_block(settings: Suppression, xyxy: Array, decoded: Array, search: _Search) -> _Search:
     """Move one image's surest remaining candidates to its kept list, or drop them."""
     # The best n scores lie in the n boxes with the best maxima, so nothing large is sorted.
     boxes, classes = search.remaining.shape
@@ -93,7 +92,8 @@ def _take_block(settings: Suppression, xyxy: Array, first_label: Array, search: 
     scores, places = lax.top_k(rows_scores, size)
     left = rows_scores.at[places].set(0).reshape(size, classes)
     box = rows[places // classes]
-    block = Kept(xyxy[box], scores, first_label[box] + places % classes)
+    labels = places % classes if settings.every_class else decoded[box, BOX_FIELDS:].argmax(-1)
+    block = Kept(xyxy[box], scores, labels)
 
     def clashes(surer: Kept) -> Array:
         same_class = surer.labels[:, None] == block.labels[None]

@@ -1,10 +1,12 @@
 """Checkpoints: a folder with a versioned JSON description and Orbax arrays."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,11 +34,6 @@ def save(
     detector: Detector, path: str | os.PathLike[str], progress: Progress | None = None
 ) -> None:
     """Write a checkpoint folder. One that is already there is replaced only by a whole new one."""
-    path = Path(path).absolute()
-    require(
-        not path.exists() or (path / DESCRIPTION).is_file() or not any(path.iterdir()),
-        f"{path} exists and is not a checkpoint, so it was left alone",
-    )
     trees = {_VARIABLES: jax.device_get(detector.variables)}
     description: dict[str, Any] = {
         "format": FORMAT,
@@ -52,11 +49,30 @@ def save(
         layout = [[leaf.dtype.name, leaf.shape] for leaf in progress.leaves]
         description[_TRAINING] = {"record": progress.record, "layout": json.dumps(layout)}
 
+    with _replacing(Path(path), description) as partial:
+        for name, tree in trees.items():
+            _checkpointer().save(partial / name, tree)
+
+
+def copy_model(source: Path, path: Path) -> None:
+    """Copy a checkpoint without its run's state, which is quicker than saving the model again."""
+    description = {key: value for key, value in _describe(source).items() if key != _TRAINING}
+    with _replacing(path, description) as partial:
+        shutil.copytree(source / _VARIABLES, partial / _VARIABLES)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, description: dict[str, Any]) -> Iterator[Path]:
+    """Gives a folder to fill with arrays, then describes it and moves it to `path`."""
+    path = path.absolute()
+    require(
+        not path.exists() or (path / DESCRIPTION).is_file() or not any(path.iterdir()),
+        f"{path} exists and is not a checkpoint, so it was left alone",
+    )
     partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    for name, tree in trees.items():
-        _checkpointer().save(partial / name, tree)
+    yield partial
     files = sorted(file for file in partial.rglob("*") if file.is_file())
     description["files"] = {file.relative_to(partial).as_posix(): _digest(file) for file in files}
     description["checksum"] = _checksum(description)
@@ -115,9 +131,13 @@ def _sibling(path: Path, role: str) -> Path:
 
 
 def _checkpointer() -> Any:
-    import orbax.checkpoint  # Slow to import, and `.pt` files do not need it.
+    import orbax.checkpoint as ocp  # Slow to import, and `.pt` files do not need it.
 
-    return orbax.checkpoint.PyTreeCheckpointer()
+    # Each process works alone: by default Orbax would wait for all the others.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _damaged(path: Path, cause: object) -> JdetError:

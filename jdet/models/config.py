@@ -32,8 +32,9 @@ class ModelConfig:
         anchors: For each level, (width, height) pairs in pixels.
         cbam: Put a CBAM bottleneck before the backbone's pooling.
         involution: After the backbone: "none", "full" (7×7), or "point" (the HIC authors' 1×1).
-        neck: "standard"; "hic", with HIC-YOLOv5's widths for four levels; or "hic-authors", which
-            also has the skip connections of that paper's released code.
+        neck: "standard"; "hic", with HIC-YOLOv5's widths for four levels; "hic-authors", which
+            also has the skip connections of that paper's released code; or "lean", whose lowest
+            level is a dead end, so that the others keep all of a three-level neck's weights.
     """
 
     depth: float
@@ -55,8 +56,11 @@ class ModelConfig:
         require_choice("version", self.version, ("v5.0", "v6.0"))
         require_choice("activation", self.activation, ACTIVATIONS)
         require_choice("involution", self.involution, ("none", "full", "point"))
-        require_choice("neck", self.neck, ("standard", "hic", "hic-authors"))
-        require(self.neck == "standard" or len(self.levels) == 4, "HIC's neck has four levels")
+        require_choice("neck", self.neck, ("standard", "hic", "hic-authors", "lean"))
+        require(
+            self.neck == "standard" or len(self.levels) == 4,
+            f"the {self.neck} neck has four levels",
+        )
         require(self.classes >= 1, f"a model needs at least one class, not {self.classes}")
         require(0 < self.depth <= 8 and 0 < self.width <= 8, "depth and width must be in (0, 8]")
         levels = self.levels
@@ -107,9 +111,10 @@ def _with_additions(base: str, additions: Iterable[str]) -> ModelConfig:
 for _base in ("yolov5n", "yolov5s"):
     PRESETS[f"hic-{_base}"] = _with_additions(_base, _ADDITIONS)
     PRESETS |= {f"{_base}+{row}": _with_additions(_base, row.split("+")) for row in ABLATIONS}
-PRESETS["hic-yolov5s-authors"] = dataclasses.replace(
-    PRESETS["hic-yolov5s"], involution="point", neck="hic-authors"
-)
+    PRESETS[f"lean-{_base}"] = dataclasses.replace(PRESETS[f"{_base}+sodh"], neck="lean")
+    PRESETS[f"hic-{_base}-authors"] = dataclasses.replace(
+        PRESETS[f"hic-{_base}"], involution="point", neck="hic-authors"
+    )
 
 
 def preset(name: str, classes: int = 80) -> ModelConfig:

@@ -69,7 +69,7 @@ class Neck(nn.Module):
     @nn.compact
     def __call__(self, features: Features, train: bool = False) -> Features:
         config = self.config
-        unusual = {} if config.neck == "standard" else _HIC_WIDTH_LEVELS
+        unusual = _HIC_WIDTH_LEVELS if config.neck.startswith("hic") else {}
 
         def block(name: str, level: int, x: Array, size: int = 1, stride: int = 1) -> Array:
             width = config.channels(unusual.get(name, level))
@@ -81,15 +81,16 @@ class Neck(nn.Module):
             return c3(jnp.concatenate(inputs, -1), train)
 
         steps = list(itertools.pairwise(config.levels))
-        x, skips = features[config.levels[-1]], {}
+        x, skips, outputs = features[config.levels[-1]], {}, {}
         for lower, upper in reversed(steps):
             lateral = block(f"lateral_p{upper}", lower, x)
             skips[upper] = x if config.neck == "hic-authors" else lateral
-            x = fuse(f"top_down_p{lower}", lower, upsample(lateral), features[lower])
-        outputs = {config.levels[0]: x}
-        for lower, upper in steps:
-            x = block(f"down_p{upper}", lower, x, size=3, stride=2)
-            x = outputs[upper] = fuse(f"bottom_up_p{upper}", upper, x, skips[upper])
+            x = outputs[lower] = fuse(
+                f"top_down_p{lower}", lower, upsample(lateral), features[lower]
+            )
+        for lower, upper in steps[1:] if config.neck == "lean" else steps:
+            x = block(f"down_p{upper}", lower, outputs[lower], size=3, stride=2)
+            outputs[upper] = fuse(f"bottom_up_p{upper}", upper, x, skips[upper])
         return outputs
 
 

@@ -46,9 +46,13 @@ def initialize_head(config: ModelConfig, widths: Sequence[int], seed: int = 0) -
 
 
 def _initialize(module: nn.Module, inputs: Any, seed: int) -> Variables:
-    key = jax.random.key(seed, impl="unsafe_rbg")  # Compiles far faster than the default kind.
+    @jax.jit
+    def init(seed: jax.Array, inputs: Any) -> Variables:
+        # This kind of key compiles far faster than the default.
+        return module.init(jax.random.key(seed, impl="unsafe_rbg"), inputs)
+
     with executing(PLAIN):
-        return jax.device_get(jax.jit(module.init)(key, inputs))
+        return jax.device_get(init(*jax.device_put((seed, inputs))))
 
 
 def fits(config: ModelConfig, variables: Variables) -> bool:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdet.data.placement import WHOLE, place
 from jdet.models.variables import Variables
 from jdet.nn.normalization import MOMENTUM
 from jdet.runtime import compile_tuned
@@ -17,9 +18,13 @@ CALIBRATION_IMAGES = 128
 
 def recalibrate(module: nn.Module, variables: Variables, batches: Iterable[jax.Array]) -> Variables:
     """The variables with each running mean and variance set to its average over the batches."""
-
-    measure, on_device = _compiled_statistics(), jax.device_put(variables)
-    samples = jax.device_get([measure(module, on_device, images) for images in batches])
+    measure, on_devices, pending = _compiled_statistics(), None, []
+    for images in batches:
+        if on_devices is None:
+            mesh = getattr(getattr(images, "sharding", None), "mesh", None)
+            on_devices = place(variables, mesh, WHOLE) if mesh else jax.device_put(variables)
+        pending.append(measure(module, on_devices, images))
+    samples = jax.device_get(pending)
     averages = jax.tree.map(lambda *values: np.mean(values, 0) / (1 - MOMENTUM), *samples)
     return {**variables, "batch_stats": averages}
 

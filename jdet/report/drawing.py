@@ -1,14 +1,16 @@
 """Detections drawn on their image."""
 
 import colorsys
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from jdet.boxes import Detections
 from jdet.console import printable
-from jdet.metrics import Detections
 
+_CAPTION_SIZE = 18
 _GOLDEN_RATIO = 0.618  # Steps of this round the colour wheel keep neighbouring classes apart.
 
 
@@ -35,3 +37,21 @@ def draw_detections(
         pen.rectangle((left, top, left + width + 2 * line, top + height + line), fill=colour)
         pen.text((left + line, top), text, "white", font)
     return image
+
+
+def with_caption(picture: Image.Image, text: str) -> Image.Image:
+    """The picture under a line of text."""
+    captioned = ImageOps.expand(picture, (0, 2 * _CAPTION_SIZE, 0, 0), "white")
+    place = (_CAPTION_SIZE // 2,) * 2
+    ImageDraw.Draw(captioned).text(place, printable(text), "black", font_size=_CAPTION_SIZE)
+    return captioned
+
+
+def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    """The pictures in rows, each in a cell that would hold any of them."""
+    width, height = np.max([picture.size for picture in pictures], 0).tolist()
+    rows = math.ceil(len(pictures) / columns)
+    sheet = Image.new("RGB", (columns * width, rows * height), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, index // columns * height))
+    return sheet

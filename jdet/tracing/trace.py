@@ -1,6 +1,7 @@
 """A model's plain evaluation path as a jaxpr, and the FLOPs in it."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -42,16 +43,24 @@ def shape_of(variable: Any) -> tuple[int, ...]:
 
 def count_flops(jaxpr: Jaxpr) -> int:
     """Two operations for each multiply-add of the convolutions and matrix products."""
-    total = 0
+    return sum(2 * outputs * summed for outputs, summed in _products(jaxpr))
+
+
+def count_features(jaxpr: Jaxpr) -> int:
+    """How many values the convolutions and matrix products give."""
+    return sum(outputs for outputs, _ in _products(jaxpr))
+
+
+def _products(jaxpr: Jaxpr) -> Iterator[tuple[int, int]]:
+    """For each convolution and matrix product, its outputs, and the terms summed into each."""
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         if body := called_jaxpr(equation):
-            total += count_flops(body)
+            yield from _products(body)
         elif name in ("conv_general_dilated", "dot_general"):
             kernel = shape_of(equation.invars[1])
             if name == "dot_general":
                 summed = math.prod(kernel[axis] for axis in params["dimension_numbers"][0][1])
             else:
                 summed = math.prod(kernel) // kernel[params["dimension_numbers"].rhs_spec[0]]
-            total += 2 * summed * math.prod(shape_of(equation.outvars[0]))
-    return total
+            yield math.prod(shape_of(equation.outvars[0])), summed

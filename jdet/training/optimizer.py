@@ -1,8 +1,10 @@
 """YOLOv5's optimiser, from optax parts."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import optax
 from flax.traverse_util import path_aware_map
 
@@ -13,22 +15,50 @@ Optimizer = Callable[[Rates], optax.GradientTransformation]
 """Builds the transformation for one step's rates. Its state has one structure whatever they are."""
 
 _MAX_GRADIENT_NORM = 10.0
+_MUON_MOMENTUM, _MUON_STEP = 0.9, 0.4
+
+
+def _scale_by_muon(momentum: Any) -> optax.GradientTransformation:
+    """Orthogonalised momentum for the kernels of conv blocks, and Adam for the rest."""
+
+    def kind(path: tuple[Any, ...], _: Any) -> str:
+        return "muon" if path[-2:] == ("conv", "kernel") else "adam"
+
+    def to_step(update: jax.Array) -> jax.Array:
+        """Gives every kernel the same root mean square, so that Adam's rates suit it."""
+        return update * _MUON_STEP * math.sqrt(max(math.prod(update.shape[:3]), update.shape[3]))
+
+    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
+    muon = optax.chain(
+        optax.contrib.scale_by_muon(
+            beta=_MUON_MOMENTUM,
+            weight_dimension_numbers=lambda kernels: jax.tree.map(lambda _: matrix, kernels),
+        ),
+        optax.stateless(lambda updates, _: jax.tree.map(to_step, updates)),
+    )
+    parts = {"muon": muon, "adam": optax.scale_by_adam(momentum)}
+    return optax.partition(parts, lambda params: path_aware_map(kind, params))
+
+
+_DIRECTIONS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
+    "sgd": lambda momentum: optax.trace(momentum, nesterov=True),
+    "adam": optax.scale_by_adam,
+    "muon": _scale_by_muon,
+}
 
 
 def make_optimizer(
     options: TrainOptions, penalties: Sequence[optax.GradientTransformation] = ()
 ) -> Optimizer:
-    """Clip, add the penalties and the kernels' L2, then Nesterov SGD or Adam."""
+    """Clip, add the penalties and the kernels' L2, then Nesterov SGD, Adam or Muon."""
     decay = options.weight_decay * options.batch_size * batches_in_update(options) / NOMINAL_BATCH
 
     def build(rates: Rates) -> optax.GradientTransformation:
-        momentum: Any = rates.momentum
-        is_adam = options.optimizer == "adam"
         return optax.chain(
             optax.clip_by_global_norm(_MAX_GRADIENT_NORM),
             *penalties,
             optax.add_decayed_weights(decay, _leaves(lambda name: name == "kernel")),
-            optax.scale_by_adam(momentum) if is_adam else optax.trace(momentum, nesterov=True),
+            _DIRECTIONS[options.optimizer](rates.momentum),
             optax.masked(optax.scale(-rates.biases), _leaves(lambda name: name == "bias")),
             optax.masked(optax.scale(-rates.scales), _leaves(lambda name: name == "scale")),
             optax.masked(

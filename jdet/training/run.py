@@ -4,7 +4,8 @@ import contextlib
 import csv
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +13,17 @@ import filelock
 import numpy as np
 
 from jdet.errors import JdetError, require, require_free
+from jdet.hosts import is_leader, wait_for_all
 from jdet.inference import Detector
 from jdet.io.checkpoint import (
     Progress,
+    copy_model,
     holds_same_variables,
-    load_checkpoint,
     load_progress,
     locate,
     save,
 )
+from jdet.options import TrainOptions
 
 _RESULTS = "results.csv"
 
@@ -48,6 +51,7 @@ class Run:
     Attributes:
         settings: Everything that decides the result. A run resumes only with the same ones.
         window: How many images were on the device at once, which decides mosaic partners.
+        micro_batch: The most images that were normalised together.
     """
 
     folder: Path
@@ -55,6 +59,7 @@ class Run:
     history: list[Epoch] = dataclasses.field(default_factory=list)
     best_epoch: int = 0
     window: int | None = None
+    micro_batch: int | None = None
 
     @property
     def best(self) -> Path:
@@ -68,16 +73,34 @@ class Run:
 
     def save(self, detector: Detector, state: list[np.ndarray]) -> None:
         """Write the files for the latest epoch of the history."""
+        if not is_leader():
+            return
         record = {
             "settings": self.settings,
             "history": [epoch._asdict() for epoch in self.history],
             "best_epoch": self.best_epoch,
             "window": self.window,
+            "micro_batch": self.micro_batch,
         }
         save(detector, self.last, Progress(record, state))
         if self.best_epoch == len(self.history):
-            save(detector, self.best)
+            copy_model(self.last, self.best)
         self._write_results()
+
+    @contextlib.contextmanager
+    def saving_in_background(self) -> Iterator[Callable[[Detector, list[np.ndarray]], None]]:
+        """Gives a `save` that returns at once. Its errors come from the next, or from leaving."""
+        with ThreadPoolExecutor(1) as thread:
+            pending: Future[None] = thread.submit(lambda: None)
+
+            def start_saving(detector: Detector, state: list[np.ndarray]) -> None:
+                nonlocal pending
+                pending.result()
+                as_it_is = dataclasses.replace(self, history=list(self.history))
+                pending = thread.submit(as_it_is.save, detector, state)
+
+            yield start_saving
+            pending.result()
 
     def _write_results(self) -> None:
         with (self.folder / _RESULTS).open("w", newline="", encoding="utf-8") as file:
@@ -85,9 +108,14 @@ class Run:
             csv.writer(file).writerows([Epoch._fields, *rows])
 
     def _resume(self, last: Path, record: dict[str, Any]) -> None:
+        # A run from before an option existed had its default.
+        defaults = dataclasses.asdict(TrainOptions()).items()
+        settings = {key: value for key, value in defaults if key in self.settings} | record[
+            "settings"
+        ]
         differences = [
             _difference(key, old, self.settings.get(key))
-            for key, old in record["settings"].items()
+            for key, old in settings.items()
             if self.settings.get(key) != old
         ]
         require(
@@ -97,10 +125,13 @@ class Run:
         )
         self.history = [Epoch(**epoch) for epoch in record["history"]]
         self.best_epoch, self.window = record["best_epoch"], record["window"]
+        self.micro_batch = record.get("micro_batch")
+        if not is_leader():
+            return
         # The run may have been stopped between writing `last` and the files that follow from it.
         is_best_current = self.best.exists() and holds_same_variables(self.best, last)
         if self.best_epoch == len(self.history) and not is_best_current:
-            save(load_checkpoint(last), self.best)
+            copy_model(last, self.best)
         results = self.folder / _RESULTS
         if not results.exists() or results.read_bytes().count(b"\n") <= len(self.history):
             self._write_results()
@@ -116,19 +147,23 @@ def open_run(
     """
     require(not folder.exists() or folder.is_dir(), f"{folder} is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise JdetError(f"another run is writing to {folder}: choose another --out") from None
-    with lock:
-        run = Run(folder, json.loads(json.dumps(settings)))
-        last = locate(run.last)
-        if last and (progress := load_progress(last)):
+    with _locked(folder) if is_leader() else contextlib.nullcontext():
+        run, last = Run(folder, json.loads(json.dumps(settings))), locate(folder / "last")
+        progress = load_progress(last) if last else None
+        if last and progress:
             run._resume(last, progress.record)
-            yield run, progress.leaves
         else:
             require_free(folder / name for name in ("best", "last", _RESULTS))
-            yield run, None
+        wait_for_all()  # Every process has read the folder before the leader writes to it.
+        yield run, progress.leaves if progress else None
+        wait_for_all()
+
+
+def _locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    try:
+        return filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise JdetError(f"another run is writing to {folder}: choose another --out") from None
 
 
 def _difference(key: str, old: Any, new: Any) -> str:

@@ -8,7 +8,8 @@ import numpy as np
 from jdet.options import TrainOptions
 
 NOMINAL_BATCH = 64
-_DEFAULT_RATES = {"sgd": (0.01, 0.1), "adam": (0.001, 0.0)}  # Learning rate, first bias rate.
+# The learning rate, and the rate that biases start from.
+_DEFAULT_RATES = {"sgd": (0.01, 0.1), "adam": (0.001, 0.0), "muon": (0.001, 0.0)}
 _WARMUP_MOMENTUM, _MIN_WARMUP_STEPS = 0.8, 100
 
 

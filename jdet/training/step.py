@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
-from jdet.data.batches import BATCH_AXIS
+from jdet.data.placement import BATCH_AXIS, DIVIDED, WHOLE
 from jdet.loss import Targets
 from jdet.models.variables import Variables
 from jdet.nn import Execution, executing
@@ -44,28 +44,35 @@ def initial_state(
     variables: Variables, optimizer: Optimizer, rates: Rates, seed: int
 ) -> TrainState:
     """The state before the first step, on the host. No leaves share memory, as donation needs."""
-    params, count = variables["params"], jnp.zeros((), jnp.int32)
-    optimizer_state = jax.jit(lambda params: optimizer(rates).init(params))(params)
-    key = jax.random.key_data(jax.random.key(seed, impl="rbg"))
+    params, count = variables["params"], jax.device_put(np.int32(0))
+
+    @jax.jit
+    def start(params: Any, seed: Array) -> Any:
+        return optimizer(rates).init(params), jax.random.key_data(jax.random.key(seed, impl="rbg"))
+
+    optimizer_state, key = start(*jax.device_put((params, seed)))
     zeros = jax.tree.map(np.zeros_like, params)
     state = TrainState(variables, variables, optimizer_state, zeros, count, count, key)
-    return jax.tree.map(np.array, state)
+    return jax.tree.map(np.array, jax.device_get(state))
 
 
 def make_step(
-    network: nn.Module, loss: Loss, optimizer: Optimizer, mesh: Mesh, execution: Execution
+    network: nn.Module,
+    loss: Loss,
+    optimizer: Optimizer,
+    mesh: Mesh,
+    execution: Execution,
+    passes: int = 1,
 ) -> Step:
     """Compile `step(state, images, targets, rates)`, which consumes the state and gives the next.
 
-    Each device normalises its own share of the batch; running statistics are averaged across
-    devices, and gradients summed.
+    Each device takes its share of the batch in `passes` parts. Every part is normalised by itself;
+    running statistics are averaged over the parts, and gradients summed.
     """
 
-    def step(
-        state: TrainState, images: Array, targets: Targets, rates: Rates
-    ) -> tuple[TrainState, Array]:
-        key = jax.random.wrap_key_data(state.key, impl="rbg")
-        key = jax.random.fold_in(key, state.steps * mesh.size + lax.axis_index(BATCH_AXIS))
+    def differentiate(state: TrainState, index: Array, images: Array, targets: Targets) -> Any:
+        part = (state.steps * mesh.size + lax.axis_index(BATCH_AXIS)) * passes + index
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="rbg"), part)
 
         def objective(params: Any) -> tuple[Array, Any]:
             variables = {**state.variables, "params": params}
@@ -76,7 +83,25 @@ def make_step(
             return total, (statistics, terms)
 
         with executing(execution):
-            gradients, reports = jax.grad(objective, has_aux=True)(state.variables["params"])
+            return jax.grad(objective, has_aux=True)(state.variables["params"])
+
+    def in_passes(state: TrainState, images: Array, targets: Targets) -> Any:
+        def add_pass(total: Any, part: Any) -> Any:
+            gradients, reports = differentiate(state, *part)
+            return optax.tree.add(total, gradients), reports
+
+        parts = jax.tree.map(lambda a: a.reshape(passes, -1, *a.shape[1:]), (images, targets))
+        zeros = optax.tree.zeros_like(state.gradients)
+        gradients, reports = lax.scan(add_pass, zeros, (jnp.arange(passes), *parts))
+        return gradients, jax.tree.map(lambda values: values.mean(0), reports)
+
+    def step(
+        state: TrainState, images: Array, targets: Targets, rates: Rates
+    ) -> tuple[TrainState, Array]:
+        if passes == 1:
+            gradients, reports = differentiate(state, jnp.int32(0), images, targets)
+        else:
+            gradients, reports = in_passes(state, images, targets)
         if mesh.size > 1:
             gradients, reports = lax.psum(gradients, BATCH_AXIS), lax.pmean(reports, BATCH_AXIS)
         statistics, terms = reports
@@ -89,9 +114,8 @@ def make_step(
             rates.update, lambda s: _update(s, optimizer(rates)), lambda s: s, state
         ), terms
 
-    whole, divided = PartitionSpec(), PartitionSpec(BATCH_AXIS)
     on_mesh = jax.shard_map(
-        step, mesh=mesh, in_specs=(whole, divided, divided, whole), out_specs=whole, check_vma=False
+        step, mesh=mesh, in_specs=(WHOLE, DIVIDED, DIVIDED, WHOLE), out_specs=WHOLE, check_vma=False
     )
     return compile_tuned(on_mesh, donate_argnums=0)
 

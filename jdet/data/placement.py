@@ -1,0 +1,70 @@
+"""Where a batch and the pixels that it is made from lie, on one device or many."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jdet.errors import require
+
+BATCH_AXIS = "batch"
+WHOLE, DIVIDED = PartitionSpec(), PartitionSpec(BATCH_AXIS)
+
+_CPU_POOL_BYTES = 2 << 30
+_WINDOWS_AT_ONCE = 3  # The one in use, the next, and the copy that the next is made from.
+
+
+def batch_mesh(batch_size: int) -> Mesh:
+    """A mesh of as many devices as share the batch evenly; all of them, with several processes."""
+    devices = jax.devices()
+    count = max(n for n in range(1, len(devices) + 1) if batch_size % n == 0)
+    require(
+        jax.process_count() == 1 or count == len(devices),
+        f"the batch size must be a multiple of {len(devices)}, the number of devices on all hosts",
+    )
+    return Mesh(np.array(devices[:count]), (BATCH_AXIS,))
+
+
+def device_bytes() -> int | None:
+    """The memory that JAX may use on an accelerator; None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def default_window(images: int, image_bytes: int, batch_size: int, devices: int) -> int:
+    """How many images the devices hold at once, within an eighth of each one's memory.
+
+    That is all of them if they fit on every device. A CPU's share is 2 GiB.
+    """
+    memory = device_bytes()
+    fitting = (memory // 8 if memory else _CPU_POOL_BYTES) // image_bytes
+    if fitting >= images:
+        return images
+    steps = math.ceil(images / batch_size)
+    windows = math.ceil(steps / max(devices * fitting // _WINDOWS_AT_ONCE // batch_size, 1))
+    return math.ceil(steps / max(windows, 2)) * batch_size  # Even, so that the last is not a stub.
+
+
+def place(arrays: Any, mesh: Mesh, how: PartitionSpec) -> Any:
+    """Put arrays that every process has on the mesh, `WHOLE` or `DIVIDED` along the first axis."""
+    sharding = NamedSharding(mesh, how)
+    if jax.process_count() == 1:
+        return jax.device_put(arrays, sharding)
+    # `device_put` would first compare the processes' copies, over the network.
+    return jax.tree.map(
+        lambda a: jax.make_array_from_callback(np.shape(a), sharding, np.asarray(a).__getitem__),
+        arrays,
+    )
+
+
+def place_shares(
+    share_of: Callable[[int], np.ndarray], shape: tuple[int, ...], mesh: Mesh
+) -> jax.Array:
+    """An array divided among the devices, of which each process makes only its own shares."""
+    return jax.make_array_from_callback(
+        (mesh.size * shape[0], *shape[1:]),
+        NamedSharding(mesh, DIVIDED),
+        lambda index: share_of((index[0].start or 0) // shape[0]),  # type: ignore[index]
+    )

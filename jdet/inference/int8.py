@@ -1,0 +1,95 @@
+"""Post-training quantisation of conv blocks to int8."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+
+from jdet.models.variables import LeafPath, Variables
+from jdet.nn import PLAIN, Conv, executing
+from jdet.runtime import compile_tuned
+
+_MIN_FAN_IN, _MIN_WIDTH = 128, 17
+_TINY = 1e-8
+
+
+class InputRange(NamedTuple):
+    """What each input channel of a convolution held during calibration."""
+
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+
+
+def _gains_by_int8(kernel: Array) -> bool:
+    """Small blocks gain no time and lose most accuracy; XLA has no fast int8 for the narrowest."""
+    return math.prod(kernel.shape[:3]) >= _MIN_FAN_IN and min(kernel.shape[2:]) >= _MIN_WIDTH
+
+
+def calibrate(
+    network: nn.Module, variables: Variables, batches: Iterable[np.ndarray]
+) -> dict[LeafPath, InputRange]:
+    """The inputs of each block that gains by int8, over batches of uint8 images."""
+
+    def observe(variables: Variables, images: Array) -> dict[LeafPath, Any]:
+        seen = {}
+
+        def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            layer = context.module
+            if (
+                isinstance(layer, Conv)
+                and layer.name == "conv"
+                and context.method_name == "__call__"
+            ):
+                pixels = args[0].reshape(-1, args[0].shape[-1])
+                if _gains_by_int8(layer.get_variable("params", "kernel")):
+                    seen[layer.path[:-1]] = (pixels.min(0), pixels.max(0), pixels.mean(0))
+            return call(*args, **kwargs)
+
+        with executing(PLAIN), nn.intercept_methods(watch):
+            network.apply(variables, images / 255)
+        return seen
+
+    observed, on_device = compile_tuned(observe), jax.device_put(variables)
+    samples = jax.device_get([observed(on_device, jax.device_put(images)) for images in batches])
+    stacked = jax.tree.map(lambda *values: np.stack(values), *samples)
+    return {
+        path: InputRange(np.minimum(low.min(0), 0), np.maximum(high.max(0), 0), mean.mean(0))
+        for path, (low, high, mean) in stacked.items()
+    }
+
+
+def quantize_block(kernel: np.ndarray, shift: np.ndarray, seen: InputRange) -> dict[str, Any]:
+    """The int8 parameters of a block whose normalisation is already folded.
+
+    Each input channel has its own step, which the kernel absorbs; each output channel its own gain.
+    """
+    # Inputs and weights share a channel's unevenness equally (Xiao et al., SmoothQuant, 2023).
+    relative = np.abs(kernel) / np.maximum(np.abs(kernel).max((0, 1, 2)), _TINY)
+    reach = np.maximum(relative.max((0, 1, 3)), 1e-3)
+    balance = np.sqrt(np.maximum(seen.high - seen.low, _TINY) / reach)
+    low, high = (seen.low / balance).min(), (seen.high / balance).max()
+    unit = max((high - low) / 255, _TINY)
+    step, zero = balance * unit, np.rint(-128 - low / unit).clip(-128, 127)
+
+    scaled = kernel * step[:, None]
+    gain = np.maximum(np.abs(scaled).max((0, 1, 2)) / 127, np.finfo(np.float32).tiny)
+    whole = np.rint(scaled / gain)
+    # The shift takes out the zero point, and the mean error of the rounded weights.
+    shift = (
+        shift
+        + seen.mean @ kernel.sum((0, 1))
+        - (seen.mean / step + zero) @ whole.sum((0, 1)) * gain
+    )
+    return {
+        "conv": {
+            "kernel": whole.astype(np.int8),
+            "input_gain": (1 / step).astype(np.float32),
+            "zero_point": np.int8(zero),
+        },
+        "bn": {"gain": gain.astype(np.float32), "shift": shift.astype(np.float32)},
+    }

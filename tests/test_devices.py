@@ -1,0 +1,114 @@
+"""Several devices and processes, simulated on the CPU, against one device."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jdet
+from jdet.data.placement import default_window
+from jdet.models import ModelConfig
+from jdet.models.config import COCO_ANCHORS
+from jdet.models.variables import initialize
+from jdet.training.memory import count_passes
+
+SMALLEST = ModelConfig(0.33, 0.125, classes=5, levels=(2, 3), anchors=COCO_ANCHORS[:2])
+OPTIONS = {
+    "keep_anchors": True,
+    "image_size": 64,
+    "epochs": 2,
+    "batch_size": 8,
+    "accumulate": 1,
+    "learning_rate": 0.001,
+    "warmup_epochs": 0,
+    "precision": "float32",
+}
+PROGRAM = """
+import sys
+import jax, numpy as np, jdet
+jdet.configure()
+from jdet.data import decode_split, load_dataset
+from jdet.data.batches import Batches
+from jdet.data.render import render
+from jdet.options import Augmentation
+from tests.test_devices import OPTIONS, SMALLEST
+
+data, out = sys.argv[1:]
+assert jax.device_count() == 4
+run = jdet.train(data, out=out, model=SMALLEST, **OPTIONS)
+assert jdet.train(data, out=out, model=SMALLEST, **OPTIONS).history[-1].map == run.history[-1].map
+detector = jdet.load(run.best)
+
+# In a window, each device renders from its own share what one would render from all of them.
+split = decode_split(load_dataset(data).split("train"), 64)
+batches = Batches(split, Augmentation(center_crop=0.5), 8, window=16)
+((images, targets),), (plan, boxes) = batches.iterate(range(3, 4)), batches.plan(3)
+whole = jax.jit(render, static_argnums=2)(batches._pixels(batches._place(3)[0]), plan, 64)
+for pixels, valid in zip(images.addressable_shards, targets.valid.addressable_shards):
+    np.testing.assert_allclose(pixels.data, whole[pixels.index], atol=1e-4)
+    assert valid.data.sum() == np.isin(boxes.image, np.arange(8)[pixels.index[0]]).sum()
+jdet.pruning.recalibrate(detector.network, detector.variables, [images])
+"""
+
+
+def flat(tree):
+    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
+
+
+@pytest.fixture(scope="module")
+def one_device(scenes, tmp_path_factory):
+    """The policy: four devices normalise as one does in four passes."""
+    out = tmp_path_factory.mktemp("one")
+    return jdet.train(scenes, out=out, model=SMALLEST, micro_batch=2, **OPTIONS)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_four_devices_train_to_the_one_device_result(one_device, scenes, tmp_path, processes):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(4 // processes), "JAX_PLATFORMS": "cpu"}
+    if processes > 1:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        environment |= {
+            "JAX_COORDINATOR_ADDRESS": address,
+            "JAX_COORDINATOR_BIND_ADDRESS": address,
+            "JAX_NUM_PROCESSES": str(processes),
+        }
+    command = [sys.executable, "-c", PROGRAM, scenes, tmp_path]
+    started = [
+        subprocess.Popen(command, env=environment | {"JAX_PROCESS_ID": str(index)})
+        for index in range(processes)
+    ]
+    try:
+        assert [process.wait(300) for process in started] == [0] * processes
+    finally:
+        for process in started:
+            process.kill()
+    expected, trained = (jdet.load(run).variables for run in (one_device.last, tmp_path / "last"))
+    for name, start in initialize(SMALLEST).items():
+        error, change = (
+            np.linalg.norm(flat(expected[name]) - flat(other)) for other in (trained[name], start)
+        )
+        assert error < 0.01 * change
+    losses = np.genfromtxt(tmp_path / "results.csv", delimiter=",", names=True)["box_loss"]
+    np.testing.assert_allclose(losses, [epoch.box_loss for epoch in one_device.history], 1e-4)
+
+
+@pytest.mark.parametrize(("images", "most", "passes"), [(128, 128, 1), (128, 50, 4), (8, 1, 8)])
+def test_passes_are_equal_and_as_few_as_fit(images, most, passes):
+    assert count_passes(images, most) == passes
+
+
+def test_a_batch_that_would_be_normalised_image_by_image_is_refused():
+    with pytest.raises(jdet.JdetError, match="rounder --batch-size"):
+        count_passes(17, 16)
+
+
+@pytest.mark.parametrize("images", [700, 7_000, 118_000])
+def test_the_pool_stays_within_its_stated_size(images):
+    window = default_window(images, 3 * 640**2, 16, devices=1)
+    assert window == images or window % 16 == 0
+    assert window * (1 if window == images else 3) * 3 * 640**2 <= 2 << 30
