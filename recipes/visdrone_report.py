@@ -1,0 +1,176 @@
+"""The HIC-YOLOv5 paper's tables and figures, with ours beside its own."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import jdet
+from jdet.boxes import area
+from jdet.console import printable, say
+from jdet.data import Dataset, Split
+from jdet.data.images import load_image
+from jdet.errors import JdetError
+from jdet.hosts import is_leader
+from jdet.report.drawing import contact_sheet, draw_detections, with_caption
+from jdet.report.plots import plot_objects
+from jdet.report.tables import print_table
+from recipes.stages import Figures, measure, print_figures, reported_split
+
+PAPER_AREAS = {
+    "mean": 0.001535, "std": 0.003852, "min": 0,
+    "25%": 0.00017, "50%": 0.000462, "75%": 0.001342, "max": 0.302962,
+}  # fmt: skip
+# Method, split, mAP50 and mAP. The numbers in brackets are the paper's references.
+PAPER_COMPARISON = (
+    ("YOLOv5", "test", 0.2757, 0.1443),
+    ("Shang et al. [5]", "test", 0.364, 0.201),
+    ("Liu et al. [6]", "test", 0.353, 0.2),
+    ("Liu et al. [7]", "test", 0.343, 0.182),
+    ("Ding et al. [8]", "val", 0.429, 0.246),
+    ("HIC-YOLOv5", "test", 0.3695, 0.2085),
+    ("HIC-YOLOv5", "val", 0.4431, 0.2595),
+)
+PAPER_PARAMETERS = {"paper: YOLOv5+cbam": 8_391_641, "paper: Wang et al. [11]": 14_580_167}
+PAPER_ABLATION = {
+    "baseline": Figures(precision=0.3759, recall=0.3152, map50=0.2757, map=0.1443),
+    "sodh": Figures(precision=0.4618, recall=0.3789, map50=0.3588, map=0.1994),
+    "cbam": Figures(precision=0.3613, recall=0.2816, map50=0.242, map=0.1192),
+    "involution": Figures(precision=0.3549, recall=0.3113, map50=0.2676, map=0.138),
+    "sodh+cbam": Figures(precision=0.445, recall=0.3535, map50=0.3453, map=0.1903),
+    "sodh+involution": Figures(precision=0.4648, recall=0.3791, map50=0.3654, map=0.2051),
+    "hic": Figures(precision=0.4788, recall=0.3849, map50=0.3695, map=0.2085),
+}
+
+_RESULTS = "results.json"
+_COMPARED = ("baseline", "hic", "authors", "best")  # The variants in Table IV and Fig. 7.
+_PICTURES, _PICTURE_SIDE = 3, 800
+
+
+def reported_seeds(out: Path) -> dict[str, int]:
+    """How many seeds of each variant the folder's last report had, of the variants still there."""
+    file = out / _RESULTS
+    try:
+        seeds = json.loads(file.read_bytes())["seeds"] if file.exists() else {}
+        return {name: len(rows) for name, rows in seeds.items() if (out / name).exists()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise JdetError(f"{file} is not this recipe's: move it, or choose another --out") from None
+
+
+def report(
+    runs: Mapping[str, Sequence[Path]], data: Dataset, out: Path, precision: str
+) -> dict[str, Any]:
+    """Print the tables, and write the figures and `results.json`.
+
+    Args:
+        runs: For each variant, the checkpoint of each seed. The tables show the first.
+    """
+    models = {name: paths[0] for name, paths in runs.items()}
+    split = reported_split(data)
+    say(f"Measuring each variant on the {split} split.")
+    figures = {name: measure(path, data, split, precision) for name, path in models.items()}
+    compared = {name: path for name, path in models.items() if name in _COMPARED} or models
+
+    def scored(path: Path, on: str) -> tuple[float, float]:
+        scores = jdet.evaluate(path, data, split=on, protocol="yolov5", precision=precision)
+        return scores.map50, scores.map
+
+    comparison = [(name, split, figures[name].map50, figures[name].map) for name in compared]
+    if split != "val":
+        comparison += [(name, "val", *scored(path, "val")) for name, path in compared.items()]
+    results: dict[str, Any] = {
+        "split": split,
+        "areas": _area_statistics(data.split("train")),
+        "comparison": comparison,
+        "cbam_parameters": jdet.info("yolov5s+cbam", classes=10).parameters,
+        "variants": {name: row._asdict() for name, row in figures.items()},
+        "seeds": {
+            name: [(row.map50, row.map), *(scored(path, split) for path in runs[name][1:])]
+            for name, row in figures.items()
+        },
+    }
+    if is_leader():
+        (out / _RESULTS).write_text(json.dumps(results, indent=1), encoding="utf-8")
+        quartiles = [PAPER_AREAS[name] for name in ("25%", "50%", "75%")]
+        plot_objects(data.split("train"), data.names, quartiles).savefig(out / "figure-6.png")
+        _draw_comparison(compared, data.split(split), precision).save(
+            out / "figure-7.jpg", quality=92
+        )
+
+    _print_tables(results)
+    _print_ablation(figures, results["seeds"], split)
+    print(printable(f"Figs. 6 and 7, results.json and each variant's best model are in {out}."))
+    return results
+
+
+def _area_statistics(split: Split) -> dict[str, float]:
+    areas = area(split.objects().xyxy.astype(float))
+    values = (areas.mean(), areas.std(), *np.quantile(areas, np.linspace(0, 1, 5)))
+    return dict(zip(PAPER_AREAS, map(float, values), strict=True))
+
+
+def _draw_comparison(models: Mapping[str, Path], split: Split, precision: str) -> Image.Image:
+    """A row for each of the most crowded images, and a column for each model."""
+    detectors = {name: jdet.load(path) for name, path in models.items()}
+    pictures = []
+    for index in np.argsort(-np.diff(split.objects().starts), kind="stable")[:_PICTURES]:
+        pixels, original_wh = load_image(split.images[index], _PICTURE_SIDE)
+        for name, detector in detectors.items():
+            found = detector(split.images[index], precision=precision)
+            found = found._replace(xyxy=found.xyxy * _PICTURE_SIDE / max(original_wh))
+            picture = draw_detections(pixels, found, detector.names)
+            pictures.append(with_caption(picture, f"{name}: {len(found.scores)} detections"))
+    return contact_sheet(pictures, len(detectors))
+
+
+def _print_tables(results: Mapping[str, Any]) -> None:
+    sources = {"train split": results["areas"], "paper": PAPER_AREAS}
+    print_table(
+        "Table I: the area of objects, as a share of their image",
+        ("", *PAPER_AREAS),
+        ((name, *(f"{value:.6f}" for value in row.values())) for name, row in sources.items()),
+    )
+    print()
+    theirs = [(f"paper: {name}", *rest) for name, *rest in PAPER_COMPARISON]
+    print_table(
+        "Table IV: comparison, yolov5 protocol",
+        ("Method", "Split", "mAP50", "mAP"),
+        (
+            (name, on, f"{a:.4f}", f"{b:.4f}")
+            for name, on, a, b in (*results["comparison"], *theirs)
+        ),
+    )
+    print()
+    sizes = {"yolov5s+cbam": results["cbam_parameters"]} | PAPER_PARAMETERS
+    print_table(
+        "Table V: size with 10 classes",
+        ("Model", "Parameters"),
+        ((name, f"{count:,}") for name, count in sizes.items()),
+    )
+
+
+def _print_ablation(
+    figures: Mapping[str, Figures], seeds: Mapping[str, Sequence[tuple[float, float]]], split: str
+) -> None:
+    rows = []
+    for name, row in figures.items():
+        rows.append((name, row))
+        if name in PAPER_ABLATION:
+            rows.append(("  paper", PAPER_ABLATION[name]))
+    print()
+    print_figures(f"Table VI: ablation, {split} split", "Variant", rows)
+    repeated = {name: scores for name, scores in seeds.items() if len(scores) > 1}
+    for name, scores in repeated.items():
+        low, high = np.min(scores, 0), np.max(scores, 0)
+        print(
+            f"Over {len(scores)} seeds, {name} has mAP50 {low[0]:.3f} to {high[0]:.3f} and "
+            f"mAP {low[1]:.3f} to {high[1]:.3f}: a smaller gap between rows is noise."
+        )
+    if not repeated:
+        print("Each row is one seed: --seeds 3 shows how much of a gap is noise.")
+    print("The paper's rows are for size s, after up to 300 epochs on the whole of VisDrone.")
+    if split == "val":
+        print("With no test split, these scores are on the split that chose the models.")
