@@ -1,115 +1,83 @@
-"""Whole commands, cold, beside the stock peer: training, then evaluation of the starting weights.
+"""Training, evaluation and prediction, beside the peer."""
 
-python -m benchmarks.commands --data D --weights yolov5n.pt [--eval-data D2] [--peer PYTHON]
-"""
-
-import argparse
+import csv
 import re
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import yaml
+from benchmarks.bench import Bench
+from benchmarks.sides import Outcome, Row
 
-from benchmarks.sides import Outcome, add_peer_option, run_side
-from jdet.report.tables import print_table
-
-_JDET = [sys.executable, "-m", "jdet"]
 _SUMMARY_ROW = r"\ball\s.*?([\d.e-]+) +([\d.e-]+)\s*\n"
 _BEST_LINE = r"mAP50 ([\d.]+), mAP ([\d.]+) \("
 
 
-def _copy_for_peer(data: Path, scratch: Path) -> Path:
-    """The peer writes beside the labels, and wants an absolute `path`."""
-    copy = Path(tempfile.mkdtemp(dir=scratch), "data")
-    shutil.copytree(data, copy, copy_function=shutil.copyfile)
-    description = yaml.safe_load((copy / "data.yaml").read_text(encoding="utf-8"))
-    (copy / "data.yaml").write_text(yaml.safe_dump(description | {"path": str(copy)}))
-    return copy / "data.yaml"
+def _scored(work: str, side: str, outcome: Outcome, pattern: str = _SUMMARY_ROW) -> Row:
+    note = "mAP50 {}, mAP {}".format(*re.findall(pattern, outcome.output)[-1])
+    return Row(work, side, outcome.seconds, outcome.gigabytes, note)
 
 
-def _row(work: str, outcome: Outcome, pattern: str) -> tuple[str, ...]:
-    map50, mean_ap = re.findall(pattern, outcome.output)[-1]
-    row = (work, f"{outcome.seconds:.1f}", f"{outcome.gigabytes:.2f}", map50, mean_ap)
-    print(*row, file=sys.stderr)
-    return row
+def epoch_seconds(run: Path) -> list[float]:
+    """How long each epoch of a run took."""
+    with (run / "results.csv").open() as file:
+        return [float(row["seconds"]) for row in csv.DictReader(file)]
 
 
-def _rows(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, ...]]:
-    weights, size = options.weights.absolute(), options.image_size
-    run = ["--weights", weights, "--epochs", options.epochs, "--batch-size", options.batch_size]
-    if options.data:
-        ours = [
-            *_JDET,
-            "train",
-            *run,
-            "--data",
-            options.data,
-            "--image-size",
-            size,
-            "--out",
-            scratch / "run",
-        ]
-        yield _row(
-            "train: jdet", run_side(ours, {"JDET_CACHE": str(scratch / "train-cache")}), _BEST_LINE
-        )
-    if options.data and options.peer:
-        data = _copy_for_peer(options.data, scratch)
-        theirs = [
-            "-m",
-            "yolov5.train",
-            *run,
-            "--data",
-            data,
-            "--img",
-            size,
-            "--cache",
-            "ram",
-            "--noplots",
-        ]
-        yield _row(
-            "train: peer", run_side([*options.peer, *theirs, "--project", scratch]), _SUMMARY_ROW
-        )
-    if options.eval_data:
-        ours = [*_JDET, "eval", weights, "--data", options.eval_data, "--protocol", "yolov5"]
-        for state in ("cold", "again"):
-            outcome = run_side(ours, {"JDET_CACHE": str(scratch / "eval-cache")})
-            yield _row(f"eval: jdet, {state}", outcome, _SUMMARY_ROW)
-    if options.eval_data and options.peer:
-        theirs = [
-            "-m",
-            "yolov5.val",
-            "--weights",
-            weights,
-            "--data",
-            _copy_for_peer(options.eval_data, scratch),
-        ]
-        yield _row(
-            "eval: peer", run_side([*options.peer, *theirs, "--project", scratch]), _SUMMARY_ROW
-        )
+def epoch(bench: Bench) -> Iterator[Row]:
+    """A second epoch, with its validation and saving, at the default batch of 16."""
+    work, out = "`yolov5s` at 640 px, 96 + 16 images", bench.folder()
+    data = bench.sample("visdrone640", train=96, val=16)
+    outcome = bench.command("train", "--data", data, "--epochs", 2, "--out", out)
+    first, second = epoch_seconds(out)
+    yield Row(work, "jdet", second, outcome.gigabytes, f"first epoch, compiling: {first:.0f} s")
+    for mode in bench.modes("stock", "tuned"):
+        options: Any = {"weights": "", "cfg": "yolov5s.yaml", "epochs": 3, "noplots": True}
+        options |= {"cache": "ram" if mode == "tuned" else None, "project": bench.folder()}
+        outcome = bench.peer_job("epoch", mode, data=data, **options)
+        yield Row(work, f"{mode} peer", outcome.result, outcome.gigabytes)
 
 
-def main() -> None:
-    """Run the comparison and print its table."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights", type=Path, required=True)
-    parser.add_argument("--data", type=Path, help="a folder with a data.yaml, to train on")
-    parser.add_argument(
-        "--eval-data", type=Path, help="one with the weights' classes, to score at 640 px"
+def train(bench: Bench) -> Iterator[Row]:
+    """The whole command, cold."""
+    work, data = "`yolov5n.pt` on landmarks", bench.sample("landmarks", train=None, val=None)
+    words = ["--data", data, "--weights", bench.weights, "--image-size", 320, "--epochs", 30]
+    yield _scored(work, "jdet", bench.command("train", *words, "--out", bench.folder()), _BEST_LINE)
+    for mode in bench.modes("stock"):
+        options: Any = {"imgsz": 320, "epochs": 30, "cache": "ram", "noplots": True}
+        options |= {"data": data, "weights": bench.weights, "project": bench.folder()}
+        yield _scored(work, f"{mode} peer", bench.peer_job("train", mode, **options))
+
+
+def evaluate(bench: Bench) -> Iterator[Row]:
+    """The whole command, cold."""
+    work, data, cache = (
+        "`yolov5n.pt` on 512 images",
+        bench.sample("coco128", val=512),
+        bench.folder(),
     )
-    parser.add_argument("--image-size", type=int, default=320)
-    parser.add_argument("--epochs", type=int, default=30)
-    parser.add_argument("--batch-size", type=int, default=16)
-    add_peer_option(parser)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = list(_rows(options, Path(scratch)))
-    print_table(
-        "Whole commands; yolov5 protocol", ("Command", "Seconds", "Peak GB", "mAP50", "mAP"), rows
-    )
+    words = ["eval", bench.weights, "--data", data, "--protocol", "yolov5"]
+    yield _scored(work, "jdet", bench.command(*words, cache=cache))
+    yield _scored(work, "jdet, caches filled", bench.command(*words, cache=cache))
+    yield _scored(work, "jdet, int8", bench.command(*words, "--int8"))
+    for mode in bench.modes("stock", "tuned"):
+        options: Any = {"data": data, "weights": bench.weights, "project": bench.folder()}
+        yield _scored(work, f"{mode} peer", bench.peer_job("val", mode, half=False, **options))
 
 
-if __name__ == "__main__":
-    main()
+def predict(bench: Bench) -> Iterator[Row]:
+    """One image at a time, warm, from its file to its boxes."""
+    images = sorted((bench.data / "coco50").rglob("*.jpg"))[:24]
+    models = {"`yolov5n.pt`": bench.weights}
+    for mode in bench.modes("stock"):
+        models["`yolov5s`, untrained"] = path = bench.folder() / "yolov5s.pt"
+        bench.peer_job("build", mode, path=path)
+    for work, weights in models.items():
+        for side, calibration in (("jdet", None), ("jdet, int8", bench.data / "coco128")):
+            outcome = bench.call("predict", weights=weights, images=images, calibration=calibration)
+            yield Row(work, side, outcome.result, outcome.gigabytes)
+        for mode in bench.modes("stock", "tuned", "onnx"):
+            outcome = bench.peer_job(
+                "predict", mode, weights=weights, images=images, scratch=bench.scratch
+            )
+            yield Row(work, f"{mode} peer", outcome.result, outcome.gigabytes)

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.sides import add_peer_option, run_side
+from benchmarks.sides import add_peer_option, markdown, run_side
 from benchmarks.steps import compare
 
 _LIMIT_SECONDS = 590
@@ -77,12 +77,12 @@ def main() -> None:
         raise SystemExit(f"JAX sees no GPU: {device}")
     print(device, flush=True)
     shared = {"JDET_SHARED": str(options.shared.absolute()), "JDET_REQUIRE_SHARED": "1"}
-    parity = run_side([sys.executable, "-m", "pytest", "-q", *_PARITY], shared)
+    parity = run_side([sys.executable, "-m", "pytest", "-q", "-o", "addopts=", *_PARITY], shared)
     print("Parity:", parity.output.splitlines()[-1], flush=True)
     model, size, batch, images = (
         ("yolov5n", 64, 4, 16) if options.rehearse else ("yolov5s", 640, 64, 3200)
     )
-    compare(model, size, batch, [1, batch // 2], options.peer)
+    print(markdown(compare(model, size, batch, [1, batch // 2], options.peer)), flush=True)
     _time_epochs(model, size, batch, images)
 
 

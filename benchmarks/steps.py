@@ -1,24 +1,20 @@
-"""The steady state beside the stock and the tuned peer: a training step, and inference.
+"""A bare training step and bare inference, on a batch that is already on the device.
 
-    python -m benchmarks.steps [--model yolov5s] [--image-size 640] [--batch-size 8] [--peer PYTHON]
-
-Both sides run a fresh network of 10 classes on a batch that is already on the device. A step is
-forward, loss, backward, SGD and EMA. Inference is the network and the decoding of its boxes.
+Both sides run a fresh network of 10 classes. A step is forward, loss, backward, SGD and EMA.
+Inference is the network and the decoding of its boxes.
 """
 
-import argparse
 import json
 import sys
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 
-from benchmarks.sides import add_peer_option, run_side
-from jdet.report.tables import print_table
+from benchmarks.bench import Bench
+from benchmarks.sides import Row, run_peer, run_side
 
-# What `jdet.configure` sets, so that the tuned peer has the same allocator.
-_ALLOCATOR = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    "MALLOC_ARENA_MAX": "1",
+_AVX2 = {
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
 }
 
 
@@ -28,50 +24,30 @@ def compare(
     batch_size: int,
     inference_batches: list[int],
     peer: list[str] | None,
-) -> None:
-    """Time each side in turn and print the table."""
+    modes: Sequence[str] = ("stock", "tuned"),
+    environment: Mapping[str, str] | None = None,
+) -> list[Row]:
+    """Time each side in turn."""
     job = json.dumps(
         {"model": model, "size": image_size, "batch": batch_size, "inference": inference_batches}
     )
-    sides = {"jdet": run_side([sys.executable, "-m", "benchmarks.jdet_steps", job])}
+    sides = {"jdet": run_side([sys.executable, "-m", "benchmarks.jdet_steps", job], environment)}
     if peer:
-        script = [
-            *peer,
-            "-c",
-            "import runpy; runpy.run_module('benchmarks.peer_steps', run_name='__main__')",
-            job,
-        ]
-        environment = {"PYTHONPATH": str(Path(__file__).parents[1])}
-        sides["stock peer"] = run_side([*script, "stock"], environment)
-        sides["tuned peer"] = run_side([*script, "tuned"], environment | _ALLOCATOR)
-    results = [
-        json.loads(outcome.output.rpartition("RESULT ")[2].splitlines()[0])
-        for outcome in sides.values()
+        for mode in modes:
+            sides[f"{mode} peer"] = run_peer(peer, "peer_steps", mode, job, environment=environment)
+    return [
+        Row(f"`{model}` {work}", side, outcome.result[work], outcome.gigabytes)
+        for work in sides["jdet"].result
+        for side, outcome in sides.items()
     ]
-    rows = [
-        (
-            work,
-            *(f"{side[work]['steady'] * 1000:.1f} ({side[work]['first']:.1f})" for side in results),
-        )
-        for work in results[0]
-    ]
-    rows.append(("peak host GB", *(f"{outcome.gigabytes:.2f}" for outcome in sides.values())))
-    title = (
-        f"{model} at {image_size} px: median ms (seconds of the first call, with any compilation)"
-    )
-    print_table(title, ("Work", *sides), rows)
 
 
-def main() -> None:
-    """Compare with the options of the command line."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="yolov5s", choices=[f"yolov5{size}" for size in "nsmlx"])
-    parser.add_argument("--image-size", type=int, default=640)
-    parser.add_argument("--batch-size", type=int, default=8)
-    add_peer_option(parser)
-    options = parser.parse_args()
-    compare(options.model, options.image_size, options.batch_size, [1], options.peer)
+def without_bfloat16(bench: Bench) -> Iterator[Row]:
+    """Default settings with both sides held to AVX2."""
+    yield from compare("yolov5s", 640, 4, [1], bench.peer, ["stock"], _AVX2)
 
 
-if __name__ == "__main__":
-    main()
+def blocks(bench: Bench) -> Iterator[Row]:
+    """What Mish, and CBAM with involution, add to a step. The three steps take turns."""
+    seconds = run_side([sys.executable, "-m", "benchmarks.jdet_steps"]).result
+    yield from (Row("`yolov5s` training step, batch 4", *pair) for pair in seconds.items())

@@ -1,10 +1,11 @@
-"""What both sides of `benchmarks.steps` share. It imports neither JAX nor PyTorch."""
+"""What both sides of a benchmark share. It imports neither JAX nor PyTorch."""
 
+import functools
 import json
 import statistics
 import sys
-import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,18 +35,28 @@ def run_job(
     """Time the job in the first argument. Each factory gives a call that waits for the device."""
     job = json.loads(sys.argv[1])
     model, size = job["model"], job["size"]
-    results = {
-        f"training step, batch {job['batch']}": _time(training_step(model, size, job["batch"]))
-    }
+    step = training_step(model, size, job["batch"])
+    results = {f"training step, batch {job['batch']}": time_in_turns([step])[0]}
     for batch in job["inference"]:
-        results[f"inference, batch {batch}"] = _time(inference(model, size, batch))
-    print("RESULT", json.dumps(results))
+        results[f"inference, batch {batch}"] = time_in_turns([inference(model, size, batch)])[0]
+    report(results)
 
 
-def _time(call: Callable[[], Any]) -> dict[str, float]:
-    times: list[float] = []
-    while len(times) < 9 or sum(times[3:]) < 2:
-        began = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - began)
-    return {"first": times[0], "steady": statistics.median(times[3:])}
+def report(result: Any) -> None:
+    """Hand a value to the process that started this one."""
+    print("\nRESULT", json.dumps(result), flush=True)
+
+
+def time_in_turns(
+    calls: Sequence[Callable[[], Any]], warm_up: int = 3, least: int = 7
+) -> list[float]:
+    """The median seconds of each call, over at least so many rounds and two seconds."""
+    rounds: list[list[float]] = []
+    while len(rounds) < warm_up + least or np.sum(rounds[warm_up:]) < 2:
+        rounds.append([timeit.timeit(call, number=1) for call in calls])
+    return np.median(rounds[warm_up:], 0).tolist()
+
+
+def time_each(call: Callable[[Any], Any], inputs: Sequence[Any]) -> float:
+    """The mean, over the inputs, of the median seconds that a warm call takes."""
+    return statistics.mean(time_in_turns([functools.partial(call, item) for item in inputs], 1, 3))
