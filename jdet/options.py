@@ -49,6 +49,8 @@ class Augmentation:
     """Zoom is drawn from 1 ± this."""
     shear: float = 0.0
     """Largest shear, in degrees."""
+    smallest_box: float = 2.0
+    """A box is not trained on if a side of it ends up no longer than this many pixels."""
     hue: float = 0.015
     """Hue is multiplied by 1 ± this."""
     saturation: float = 0.7
@@ -76,6 +78,7 @@ class Augmentation:
         require_within(self, 0, 1, "translate", "hue", "saturation", "brightness")
         require_within(self, 0, 1, "center_crop", "copy_paste", "cutout", "mosaic_until")
         require_within(self, 0, 0.99, "scale")
+        require_within(self, 0, MAX_IMAGE_SIZE, "smallest_box")
         require_within(self, 0, 180, "degrees")
         require_within(self, 0, 40, "shear")
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jdet.data import Split, decode_split
+from jdet.data import Split, decode_split, load_dataset
 from jdet.data.batches import Batches
 from jdet.data.plan import draw_plan
 from jdet.data.render import render
 from jdet.options import Augmentation
+from tests.helpers import write_files
 
 SIZE, COUNT = 96, 12
 STILL = Augmentation(
@@ -243,3 +244,14 @@ def test_no_box_is_lost_to_padding(marked):
     assert (
         sum(int(targets.valid.sum()) for _, targets in batches.iterate(range(3))) == 902 + COUNT - 1
     )
+
+
+def test_all_902_objects_of_a_crowded_image_reach_the_loss(shared, tmp_path):
+    annotation = shared / "data/visdrone-odd-annotations/0000059_01886_d_0000114.txt"
+    write_files(
+        tmp_path, {"val/annotations/a.txt": annotation.read_bytes(), "val/images/a.jpg": None}
+    )
+    Image.new("RGB", (960, 540)).save(tmp_path / "val/images/a.jpg")
+    data = decode_split(load_dataset(tmp_path).split("val"), 640)
+    _, targets = Batches(data, dataclasses.replace(STILL, smallest_box=0), 8).host_inputs(0)
+    assert np.bincount(targets.image[targets.valid]).tolist() == [902] * 8

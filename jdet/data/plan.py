@@ -20,7 +20,7 @@ CROP_ZOOM = 2
 # Whether a tile lies before the meeting point, in x and in y.
 _BEFORE_CENTRE = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
 _CORNERS = np.array([[0, 1], [2, 1], [0, 3], [2, 3]])
-_MIN_SIDE, _MAX_ASPECT, _MIN_VISIBLE = 2, 100, 0.1
+_MAX_ASPECT, _MIN_VISIBLE = 100, 0.1
 _MIN_VISIBLE_IN_CROP = 0.2
 
 
@@ -110,7 +110,11 @@ def draw_plan(
         is_cropped = random.random(slot.shape) < augmentation.center_crop
         plan = plan._replace(slot=(slot + len(pool) * is_cropped).astype(np.int32))
     return _add_patches(
-        plan, *_follow_boxes(data, pool, plan, to_output, zoom, size), size, augmentation, random
+        plan,
+        *_follow_boxes(data, pool, plan, to_output, zoom, augmentation),
+        size,
+        augmentation,
+        random,
     )
 
 
@@ -168,9 +172,10 @@ def _follow_boxes(
     plan: Plan,
     to_output: np.ndarray,
     zoom: np.ndarray,
-    size: int,
+    augmentation: Augmentation,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Move each tile's boxes as its pixels move; give the layer, label and place of those left."""
+    size = output_size(data, augmentation)
     boxes, tile = data.split.boxes_of(pool[plan.slot % len(pool)].ravel())
     source = data.split.xyxy[boxes]
     is_cropped = (plan.slot >= len(pool)).ravel()[tile]
@@ -199,7 +204,7 @@ def _follow_boxes(
         & (area(source) >= _MIN_VISIBLE_IN_CROP * area(zoomed))
         & (area(in_tile) >= _MIN_VISIBLE_IN_CROP * area(placed))
         & (area(on_canvas) > 0)
-        & (shorter > _MIN_SIDE)
+        & (shorter > augmentation.smallest_box)
         & (longer < _MAX_ASPECT * shorter)
         & (width * height > _MIN_VISIBLE * zoom.ravel()[layer] ** 2 * area(on_canvas))
     )
