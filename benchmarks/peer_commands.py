@@ -30,7 +30,10 @@ def _tune() -> None:
             return stock_call(module, *inputs, **keywords)
         if len(inputs[0]) > 1 or not module.training:  # Not while the network is being built.
             if not module.__dict__.get("is_tuned"):
-                module.to(memory_format=torch.channels_last).is_tuned = True
+                module.is_tuned = True
+                for layer in module.modules():
+                    if isinstance(layer, torch.nn.Conv2d):
+                        layer.to(memory_format=torch.channels_last)
             inputs = (inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:])
         with torch.autocast("cpu"):
             return widened(stock_call(module, *inputs, **keywords))
