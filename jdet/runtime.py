@@ -68,6 +68,8 @@ def compile_tuned(
             "xla_cpu_experimental_onednn_custom_call": True,
             "xla_cpu_prefer_vector_width": 512,
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+            # This puts the cores in the cache's key: oneDNN aborts on more than it compiled for.
+            "xla_cpu_parallel_codegen_split_count": 16 * len(os.sched_getaffinity(0)),
         }
     elif is_brief and jax.default_backend() == "gpu":
         options = _CUDA_GRAPH_OPTIONS

@@ -112,3 +112,19 @@ def test_the_pool_stays_within_its_stated_size(images):
     window = default_window(images, 3 * 640**2, 16, devices=1)
     assert window == images or window % 16 == 0
     assert window * (1 if window == images else 3) * 3 * 640**2 <= 2 << 30
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the process's cores")
+def test_a_program_cached_on_one_core_does_not_break_a_run_on_more():
+    program = """
+import os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+import jax.numpy as jnp, jdet
+from jdet.nn.convolution import convolve
+from jdet.runtime import compile_tuned
+jdet.configure()
+x, kernel = jnp.ones((4, 64, 64, 16)), jnp.ones((3, 3, 16, 16))
+assert compile_tuned(convolve)(x, kernel).max() == 144
+"""
+    for cores in "12":
+        subprocess.run([sys.executable, "-c", program, cores], check=True)
