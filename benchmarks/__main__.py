@@ -4,6 +4,8 @@ python -m benchmarks --data FOLDER [--peer PYTHON] [--only NAME ...]
 """
 
 import argparse
+import importlib.metadata
+import os
 import re
 import sys
 import tempfile
@@ -12,6 +14,7 @@ from pathlib import Path
 from benchmarks import commands, features, steps
 from benchmarks.bench import Bench
 from benchmarks.sides import add_peer_option, markdown
+from benchmarks.workload import HAS_BFLOAT16
 
 BENCHMARKS = {
     "epoch": commands.epoch,
@@ -24,6 +27,11 @@ BENCHMARKS = {
     "others": features.others,
 }
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
+
+
+def _machine() -> str:
+    cores, version = len(os.sched_getaffinity(0)), importlib.metadata.version("jax")
+    return f"On {cores} cores {'with' if HAS_BFLOAT16 else 'without'} bfloat16, and jax {version}."
 
 
 def main() -> None:
@@ -41,8 +49,9 @@ def main() -> None:
             ):
                 print(*row, file=sys.stderr, flush=True)
                 rows.append(row)
+        table = f"{markdown(rows)}\n\n{_machine()}\n"
         old_table = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
-        page = re.sub(old_table, rf"\g<1>{markdown(rows)}\n\2", PAGE.read_text(encoding="utf-8"))
+        page = re.sub(old_table, rf"\g<1>{table}\2", PAGE.read_text(encoding="utf-8"))
         PAGE.write_text(page, encoding="utf-8")
 
 

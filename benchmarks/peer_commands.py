@@ -1,7 +1,8 @@
 """The peer's side of whole commands, run in its interpreter through its public entry points.
 
 Arguments: a job, its keywords as JSON, and a mode. Stock changes nothing. Tuned runs the network
-channels-last under bfloat16 autocast. Onnx hands it to onnxruntime.
+channels-last, under bfloat16 autocast if the CPU has the instructions. Onnx hands it to
+onnxruntime.
 """
 
 import json
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import yolov5
 
-from benchmarks.workload import report, time_each
+from benchmarks.workload import HAS_BFLOAT16, report, time_each
 
 JOB, KEYWORDS, MODE = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]
 
@@ -35,7 +36,7 @@ def _tune() -> None:
                     if isinstance(layer, torch.nn.Conv2d):
                         layer.to(memory_format=torch.channels_last)
             inputs = (inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:])
-        with torch.autocast("cpu"):
+        with torch.autocast("cpu", enabled=HAS_BFLOAT16):
             return widened(stock_call(module, *inputs, **keywords))
 
     torch.nn.Module.__call__ = call

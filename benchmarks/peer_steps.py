@@ -1,7 +1,7 @@
 """The peer's side of `benchmarks.steps`, run in the peer's interpreter through its public classes.
 
 Stock is float32 on a CPU, and AMP or float16 on a GPU. Tuned adds channels-last; on a CPU also
-bfloat16 autocast, and on a GPU a CUDA graph for inference.
+bfloat16 autocast if it has the instructions, and on a GPU a CUDA graph for inference.
 """
 
 import sys
@@ -16,10 +16,11 @@ from yolov5.models.yolo import DetectionModel
 from yolov5.utils.loss import ComputeLoss
 from yolov5.utils.torch_utils import ModelEMA
 
-from benchmarks.workload import CLASSES, labelled_batch, run_job
+from benchmarks.workload import CLASSES, HAS_BFLOAT16, labelled_batch, run_job
 
 HOME = Path(yolov5.__file__).parent
 IS_TUNED, ON_GPU = sys.argv[-1] == "tuned", torch.cuda.is_available()
+IS_NARROW = IS_TUNED and HAS_BFLOAT16 and not ON_GPU
 DEVICE = "cuda" if ON_GPU else "cpu"
 LAYOUT = torch.channels_last if IS_TUNED else torch.contiguous_format
 
@@ -42,7 +43,7 @@ def _training_step(model: str, size: int, batch: int) -> Callable[[], Any]:
     optimizer = torch.optim.SGD(network.parameters(), 1e-4, 0.937, nesterov=True)
 
     def call() -> None:
-        with torch.autocast(DEVICE, enabled=ON_GPU or IS_TUNED):
+        with torch.autocast(DEVICE, enabled=ON_GPU or IS_NARROW):
             total = loss([level.float() for level in network(images)], rows)[0]
         total.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 10)
@@ -60,7 +61,7 @@ def _inference(model: str, size: int, batch: int) -> Callable[[], Any]:
         network, images = network.half(), images.half()
 
     def call() -> None:
-        with torch.no_grad(), torch.autocast("cpu", enabled=IS_TUNED and not ON_GPU):
+        with torch.no_grad(), torch.autocast("cpu", enabled=IS_NARROW):
             network(images)
 
     if not (ON_GPU and IS_TUNED):

@@ -6,11 +6,13 @@ import statistics
 import sys
 import timeit
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 CLASSES = 10
+HAS_BFLOAT16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 _BOXES_IN_IMAGE = 16
 
 
