@@ -8,14 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jdet import nn as nn
+    from jdet.api.caching import cache as cache
+    from jdet.api.checking import check as check
+    from jdet.api.conversion import tfds as tfds
     from jdet.api.evaluation import evaluate as evaluate
     from jdet.api.evaluation import score as score
     from jdet.api.evaluation import submit as submit
+    from jdet.api.exporting import export as export
     from jdet.api.inspection import info as info
     from jdet.api.prediction import predict as predict
+    from jdet.api.prediction import predict_each as predict_each
     from jdet.api.preview import preview as preview
     from jdet.api.pruning import prune as prune
     from jdet.api.quantization import quantize as quantize
+    from jdet.api.starting import create as create
+    from jdet.api.training import batches as batches
     from jdet.api.training import train as train
     from jdet.errors import JdetError as JdetError
     from jdet.inference import Detector as Detector
@@ -28,17 +35,24 @@ _HOMES = {
     "Detector": "inference",
     "JdetError": "errors",
     "add_l1_penalty": "training",
+    "batches": "api.training",
+    "cache": "api.caching",
+    "check": "api.checking",
     "configure": "runtime",
+    "create": "api.starting",
     "evaluate": "api.evaluation",
+    "export": "api.exporting",
     "info": "api.inspection",
     "load": "io",
     "predict": "api.prediction",
+    "predict_each": "api.prediction",
     "preview": "api.preview",
     "prune": "api.pruning",
     "quantize": "api.quantization",
     "save": "io",
     "score": "api.evaluation",
     "submit": "api.evaluation",
+    "tfds": "api.conversion",
     "train": "api.training",
 }
 _PACKAGES = (

@@ -1,4 +1,4 @@
-"""The error that bad input raises, and the checks that options share."""
+"""The errors that jdet raises, and the checks that options share."""
 
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -6,6 +6,14 @@ from pathlib import Path
 
 class JdetError(Exception):
     """A fault in the user's files or options. The message is one line that names the cause."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped for Ctrl-C or SIGTERM. The message says what was saved."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 def require(condition: object, message: str) -> None:

@@ -40,6 +40,13 @@ def from_leader(values: Values) -> Values:
     return jax.tree.map(lambda value: value.item(), multihost_utils.broadcast_one_to_all(values))
 
 
+def highest_of_all(number: int) -> int:
+    """The highest of the processes' numbers, in every process. Each waits here for the others."""
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(number).max())
+
+
 def wait_for_all() -> None:
     """Return when every process has come this far."""
     from_leader(0)

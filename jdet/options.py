@@ -7,7 +7,11 @@ from jdet.errors import require, require_choice
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 MAX_IMAGE_SIZE = 8192
+MAX_CLASSES = 100_000
+MAX_PIXELS = 1_000_000_000
 STRIDE = 32
+WIDTH_STEP = 8
+"""Vector units and tensor cores want widths that are multiples of this."""
 
 
 def require_image_size(size: int, name: str = "image size") -> None:
@@ -127,6 +131,8 @@ class TrainOptions(Augmentation):
     """L2 on kernels, for a batch of 64; scaled to the images in an update."""
     warmup_epochs: float = 3.0
     """Warm-up takes this long or 100 batches, if more, and half the run at most. 0 is none."""
+    warmup_momentum: float = 0.8
+    """The momentum from which SGD warms up."""
     warmup_bias_rate: float | None = None
     """The rate from which biases warm up. Default: 0.1 for sgd, otherwise 0."""
     accumulate: int | None = None
@@ -135,6 +141,8 @@ class TrainOptions(Augmentation):
     """The most images that a device takes, and normalises, at once. Default: as many as fit."""
     patience: int = 100
     """Stop after this many epochs without a better model. 0 never stops early."""
+    freeze: tuple[str, ...] = ()
+    """Layers whose parameters stay as they are, such as backbone or backbone/stem."""
     sparsity: float = 0.0
     """Strength of the L1 penalty on the γ of prunable channels."""
     bias_sparsity: float = 0.0
@@ -151,12 +159,23 @@ class TrainOptions(Augmentation):
     """Weight of the objectness loss, for three levels at 640 px."""
     class_gain: float = 0.5
     """Weight of the class loss, for three levels and 80 classes."""
+    objectness_positive_weight: float = 1.0
+    """Weight of positive targets in the objectness loss."""
+    class_positive_weight: float = 1.0
+    """Weight of positive targets in the class loss."""
+    focal_gamma: float = 0.0
+    """Above 0, both are focal losses with this exponent."""
+    anchor_ratio: float = 4.0
+    """An anchor answers for boxes whose sides are within this factor of its own."""
     precision: str = "auto"
     """auto, float32 or bfloat16: the type of feature maps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("optimizer", self.optimizer, ("sgd", "adam", "muon"))
+        layers = (self.freeze,) if isinstance(self.freeze, str | int) else self.freeze
+        object.__setattr__(self, "freeze", tuple(map(str, layers)))
+        if not hasattr(self.optimizer, "update"):  # In Python it may be an optax transformation.
+            require_choice("optimizer", self.optimizer, ("sgd", "adam", "muon"))
         require_choice("schedule", self.schedule, ("linear", "cosine"))
         require_choice("precision", self.precision, PRECISIONS)
         if self.image_size is not None:
@@ -164,8 +183,10 @@ class TrainOptions(Augmentation):
         require_within(self, 1, math.inf, "batch_size", "accumulate", "micro_batch")
         require_within(self, 0, 2**31 - 1, "seed", "epochs", "patience", "warmup_epochs")
         require_within(self, 0, 1, "learning_rate", "final_rate", "warmup_bias_rate")
-        require_within(self, 0, 0.9999, "momentum")
-        require_within(self, 0, math.inf, "weight_decay")
+        require_within(self, 0, 0.9999, "momentum", "warmup_momentum")
+        require_within(self, 1, math.inf, "anchor_ratio")
+        require_within(self, 0, math.inf, "objectness_positive_weight", "class_positive_weight")
+        require_within(self, 0, math.inf, "weight_decay", "focal_gamma")
         require_within(self, 0, math.inf, "sparsity", "bias_sparsity", "scale_rate")
         require_within(self, 0, math.inf, "box_gain", "objectness_gain", "class_gain")
 
@@ -180,14 +201,30 @@ class FineTuneOptions(TrainOptions):
     """How a pruned model is trained. The defaults are the building paper's."""
 
     epochs: int = 10
-    """Passes over the training images. 0 only cuts."""
+    """Passes over the training images; 100 for a budget. 0 only cuts."""
     optimizer: str = "adam"
-    """sgd (Nesterov), adam, or muon (Adam, but for the kernels of conv blocks)."""
+    """sgd, adam or muon; muon for a budget."""
     final_rate: float = 0.1
-    """The last learning rate, as a fraction of the first."""
+    """The last learning rate, as a fraction of the first; 0.01 for a budget."""
     schedule: str = "cosine"
     """linear or cosine."""
     recalibrate: bool | None = True
-    """Measure batch statistics afresh for each validation."""
+    """Measure batch statistics afresh for each validation; not for a budget."""
     accumulate: int | None = 1
     """Batches summed into an update."""
+    distill: float = 0.0
+    """Weight of the loss against the parent's outputs; 0.1 for a budget."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(self, 0, math.inf, "distill")
+
+
+BUDGET_DEFAULTS = {
+    "epochs": 100,
+    "optimizer": "muon",
+    "final_rate": 0.01,
+    "recalibrate": False,
+    "distill": 0.1,
+}
+"""Where fine-tuning after a cut to a budget departs from `FineTuneOptions`."""

@@ -1,4 +1,4 @@
-"""What depends on the machine: compiler options, the float type, the cache and the allocator."""
+"""What depends on the machine: compiler options, the float type, the allocator."""
 
 import ctypes
 import functools
@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from PIL import Image
 
 from jdet.errors import require_choice
 from jdet.hosts import join_hosts
-from jdet.options import PRECISIONS
+from jdet.options import MAX_PIXELS, PRECISIONS
+from jdet.storage import cache_folder, cache_limit, trim
 
 Arrays = TypeVar("Arrays")
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_COMPILED_BYTES = 2e9
 _CUDA_GRAPH_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
@@ -30,14 +33,15 @@ def configure() -> None:
 
     It turns on JAX's persistent compilation cache, unless one is set already, and, where JAX
     has only the CPU, stops glibc from returning the step's scratch memory to the system after
-    every step. It also joins the other hosts of a run, if there are any. Call it
-    before the first JAX computation.
+    every step. It raises Pillow's limit on pixels to jdet's, and joins the other hosts of a run,
+    if there are any. Call it before the first JAX computation.
     """
     has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if platform.libc_ver()[0] == "glibc" and not has_accelerator:
         libc = ctypes.CDLL(None)
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             libc.mallopt(parameter, value)
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     join_hosts()
     if jax.distributed.is_initialized():
         return  # Only the first process would fill the cache, and the others would wait for it.
@@ -45,12 +49,7 @@ def configure() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None and os.access(nearest, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def cache_folder() -> Path:
-    """Where decoded images and compiled programs are kept: $JDET_CACHE, or the user's cache."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("JDET_CACHE") or user_cache / "jdet").absolute()
+        trim(min(cache_limit(), _COMPILED_BYTES), ["compiled"])
 
 
 def compile_tuned(

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jdet
+from jdet.console import printable
 from jdet.errors import require, require_free
+from jdet.files import write_whole
 from jdet.hosts import is_leader
-from jdet.report.tables import print_table
+from jdet.report.page import Page
 
 _LATENCY_RUNS = 30
 
@@ -59,15 +61,14 @@ def claim_folder(out: Path, settings: Mapping[str, Any], runs: Iterable[str]) ->
     if not is_leader():
         return
     if not record.exists():
-        require_free([*results, out / "results.json"])
+        require_free([*results, out / "results.json", out / "report.html", *out.glob("figure-*")])
     elif any(result.exists() for result in results):
         require(
             record.read_text(encoding="utf-8") == text,
             f"{out} holds a run with other settings (see {record}): choose another --out",
         )
         return
-    out.mkdir(parents=True, exist_ok=True)
-    record.write_text(text, encoding="utf-8")
+    write_whole(record, text)
 
 
 def measure(
@@ -89,18 +90,45 @@ def measure(
     return Figures(*cost, ours.precision, ours.recall, ours.map50, ours.map, coco.map50, coco.map)
 
 
-def print_figures(
-    title: str, heading: str, rows: list[tuple[str, Figures]], flops_size: int | None = None
-) -> None:
-    """Print the rows, and what their columns mean."""
+def beside_paper(
+    ours: Mapping[str, Figures], theirs: Iterable[Figures]
+) -> list[tuple[str, Figures]]:
+    """Each of our rows, followed by the paper's if that has a figure."""
+    rows = []
+    for row, stated in zip(ours.items(), theirs, strict=True):
+        rows += [row, ("  paper", stated)] if any(stated) else [row]
+    return rows
+
+
+def add_figures(page: Page, title: str, heading: str, rows: list[tuple[str, Figures]]) -> None:
+    """Add a table of these rows."""
 
     def cells(figures: Figures) -> list[str]:
         pairs = zip(figures, _COLUMNS.values(), strict=True)
         return ["-" if value is None else format(value, style) for value, style in pairs]
 
-    print_table(title, (heading, *_COLUMNS), ((name, *cells(figures)) for name, figures in rows))
+    page.table(title, (heading, *_COLUMNS), ((name, *cells(figures)) for name, figures in rows))
+
+
+def explain_figures(page: Page, flops_size: int | None = None) -> None:
+    """Say what the columns mean."""
     size = f"{flops_size} px" if flops_size else "each model's image size"
-    print(
-        f"P, R, mAP50 and mAP follow the yolov5 protocol. MB is as float16, GFLOPs are at {size},"
+    page.text(
+        f"P, R, mAP50 and mAP follow the yolov5 protocol. MB is as float16, GFLOPs are at {size}, "
+        "and ms is the median time from one image in memory to its boxes, on this machine."
     )
-    print("and ms is the median time from one image in memory to its boxes, on this machine.")
+
+
+def finish_page(page: Page, recipe: Any, out: Path, split: str) -> None:
+    """Say what limits the figures, and write `report.html`."""
+    if split == "val":
+        page.text("With no test split, these scores are on the split that chose the models.")
+    if not recipe.data:
+        page.text("This miniature ran on generated scenes: its figures are not the paper's.")
+    if not recipe.weights:
+        page.text("Training started from scratch, because no --weights were given.")
+    page.link_runs(out)
+    page.settings({key: value for key, value in vars(recipe).items() if value not in (None, ())})
+    if is_leader():
+        page.write(out / "report.html")
+    print(printable(f"The report is {out / 'report.html'}."))

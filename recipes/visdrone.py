@@ -15,7 +15,8 @@ from jdet.data import Dataset
 from jdet.data.scenes import write_aerial_scenes
 from jdet.errors import require_choice
 from jdet.options import STRIDE, TrainOptions, require_within
-from recipes.stages import claim_folder, open_data
+from jdet.report.page import Page
+from recipes.stages import claim_folder, finish_page, open_data
 from recipes.visdrone_report import report, reported_seeds
 
 PAPER_OPTIONS: dict[str, Any] = {
@@ -153,11 +154,9 @@ class VisDrone:
             for variant in MODELS
             if variant in seeds
         }
-        results = report(models, dataset, recipe.out, self.precision)
-        if not self.data:
-            print("This miniature ran on generated scenes: its figures are not the paper's.")
-        if not self.weights:
-            print("The models were trained from scratch, because no --weights were given.")
+        page = Page("HIC-YOLOv5, in jdet", echo=True)
+        results = report(page, models, dataset, recipe.out, self.precision)
+        finish_page(page, recipe, recipe.out, results["split"])
         return results
 
     def _with_defaults(self, weights: jdet.Detector | None) -> "VisDrone":

@@ -10,15 +10,23 @@ from PIL import Image
 
 import jdet
 from jdet.boxes import area
-from jdet.console import printable, say
+from jdet.console import say
 from jdet.data import Dataset, Split
 from jdet.data.images import load_image
 from jdet.errors import JdetError
+from jdet.files import write_whole
 from jdet.hosts import is_leader
 from jdet.report.drawing import contact_sheet, draw_detections, with_caption
+from jdet.report.page import Page
 from jdet.report.plots import plot_objects
-from jdet.report.tables import print_table
-from recipes.stages import Figures, measure, print_figures, reported_split
+from recipes.stages import (
+    Figures,
+    add_figures,
+    beside_paper,
+    explain_figures,
+    measure,
+    reported_split,
+)
 
 PAPER_AREAS = {
     "mean": 0.001535, "std": 0.003852, "min": 0,
@@ -61,9 +69,9 @@ def reported_seeds(out: Path) -> dict[str, int]:
 
 
 def report(
-    runs: Mapping[str, Sequence[Path]], data: Dataset, out: Path, precision: str
+    page: Page, runs: Mapping[str, Sequence[Path]], data: Dataset, out: Path, precision: str
 ) -> dict[str, Any]:
-    """Print the tables, and write the figures and `results.json`.
+    """Add the tables and figures to the page, and write the figures and `results.json`.
 
     Args:
         runs: For each variant, the checkpoint of each seed. The tables show the first.
@@ -92,17 +100,19 @@ def report(
             for name, row in figures.items()
         },
     }
+    quartiles = [PAPER_AREAS[name] for name in ("25%", "50%", "75%")]
+    objects = plot_objects(data.split("train"), data.names, quartiles)
+    detections = _draw_comparison(compared, data.split(split), precision)
     if is_leader():
-        (out / _RESULTS).write_text(json.dumps(results, indent=1), encoding="utf-8")
-        quartiles = [PAPER_AREAS[name] for name in ("25%", "50%", "75%")]
-        plot_objects(data.split("train"), data.names, quartiles).savefig(out / "figure-6.png")
-        _draw_comparison(compared, data.split(split), precision).save(
-            out / "figure-7.jpg", quality=92
-        )
+        write_whole(out / _RESULTS, json.dumps(results, indent=1))
+        objects.savefig(out / "figure-6.png")
+        detections.save(out / "figure-7.jpg", quality=92)
 
-    _print_tables(results)
-    _print_ablation(figures, results["seeds"], split)
-    print(printable(f"Figs. 6 and 7, results.json and each variant's best model are in {out}."))
+    _add_tables(page, results)
+    page.chart("Fig. 6: the objects of the train split", objects)
+    page.heading("Fig. 7: detections")
+    page.picture(detections, f"The most crowded images of the {split} split")
+    _add_ablation(page, figures, results["seeds"], split)
     return results
 
 
@@ -126,16 +136,15 @@ def _draw_comparison(models: Mapping[str, Path], split: Split, precision: str) -
     return contact_sheet(pictures, len(detectors))
 
 
-def _print_tables(results: Mapping[str, Any]) -> None:
+def _add_tables(page: Page, results: Mapping[str, Any]) -> None:
     sources = {"train split": results["areas"], "paper": PAPER_AREAS}
-    print_table(
+    page.table(
         "Table I: the area of objects, as a share of their image",
         ("", *PAPER_AREAS),
         ((name, *(f"{value:.6f}" for value in row.values())) for name, row in sources.items()),
     )
-    print()
     theirs = [(f"paper: {name}", *rest) for name, *rest in PAPER_COMPARISON]
-    print_table(
+    page.table(
         "Table IV: comparison, yolov5 protocol",
         ("Method", "Split", "mAP50", "mAP"),
         (
@@ -143,34 +152,30 @@ def _print_tables(results: Mapping[str, Any]) -> None:
             for name, on, a, b in (*results["comparison"], *theirs)
         ),
     )
-    print()
     sizes = {"yolov5s+cbam": results["cbam_parameters"]} | PAPER_PARAMETERS
-    print_table(
+    page.table(
         "Table V: size with 10 classes",
         ("Model", "Parameters"),
         ((name, f"{count:,}") for name, count in sizes.items()),
     )
 
 
-def _print_ablation(
-    figures: Mapping[str, Figures], seeds: Mapping[str, Sequence[tuple[float, float]]], split: str
+def _add_ablation(
+    page: Page,
+    figures: Mapping[str, Figures],
+    seeds: Mapping[str, Sequence[tuple[float, float]]],
+    split: str,
 ) -> None:
-    rows = []
-    for name, row in figures.items():
-        rows.append((name, row))
-        if name in PAPER_ABLATION:
-            rows.append(("  paper", PAPER_ABLATION[name]))
-    print()
-    print_figures(f"Table VI: ablation, {split} split", "Variant", rows)
+    rows = beside_paper(figures, (PAPER_ABLATION.get(name, Figures()) for name in figures))
+    add_figures(page, f"Table VI: ablation, {split} split", "Variant", rows)
+    explain_figures(page)
     repeated = {name: scores for name, scores in seeds.items() if len(scores) > 1}
     for name, scores in repeated.items():
         low, high = np.min(scores, 0), np.max(scores, 0)
-        print(
+        page.text(
             f"Over {len(scores)} seeds, {name} has mAP50 {low[0]:.3f} to {high[0]:.3f} and "
             f"mAP {low[1]:.3f} to {high[1]:.3f}: a smaller gap between rows is noise."
         )
     if not repeated:
-        print("Each row is one seed: --seeds 3 shows how much of a gap is noise.")
-    print("The paper's rows are for size s, after up to 300 epochs on the whole of VisDrone.")
-    if split == "val":
-        print("With no test split, these scores are on the split that chose the models.")
+        page.text("Each row is one seed: --seeds 3 shows how much of a gap is noise.")
+    page.text("The paper's rows are for size s, after up to 300 epochs on the whole of VisDrone.")

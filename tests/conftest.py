@@ -1,12 +1,14 @@
 import os
+import shlex
 from pathlib import Path
 
 import jax
 import pytest
 
 import jdet
+from jdet.cli import main
 from jdet.data.scenes import write_street_scenes
-from tests.helpers import TINY, TINY_TRAINING
+from tests.helpers import MICRO_TRAINING, SMALLEST, TINY_TRAINING
 
 # No implicit broadcasting, and no TF32 on a GPU; in processes that the tests start, too.
 for name, value in {
@@ -15,11 +17,14 @@ for name, value in {
 }.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = value
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    os.environ["JDET_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _private_cache(tmp_path_factory, worker_id):
+    """One cache for all the workers, so that none compiles what another has."""
+    folder = tmp_path_factory.getbasetemp()
+    os.environ["JDET_CACHE"] = str((folder.parent if worker_id != "master" else folder) / "cache")
     jdet.configure()
 
 
@@ -47,4 +52,25 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(scenes, tmp_path_factory):
     """A finished run of a tiny network. Tests must not change its folder."""
-    return jdet.train(scenes, out=tmp_path_factory.mktemp("run"), model=TINY, **TINY_TRAINING)
+    return jdet.train(scenes, out=tmp_path_factory.mktemp("run"), model=SMALLEST, **TINY_TRAINING)
+
+
+@pytest.fixture(scope="session")
+def micro(scenes, tmp_path_factory):
+    """The same for a network of the user's own."""
+    return jdet.train(scenes, out=tmp_path_factory.mktemp("micro"), **MICRO_TRAINING)
+
+
+@pytest.fixture
+def run(capsys):
+    """Run a command line; returns its status, standard output and standard error."""
+
+    def run(line):
+        capsys.readouterr()
+        try:
+            main(shlex.split(line))
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run

@@ -1,15 +1,36 @@
+import functools
+
+import flax.linen as nn
 import jax
 import numpy as np
 from flax.traverse_util import path_aware_map
 from PIL import Image
 
 from jdet.inference import Detector
-from jdet.models import ModelConfig
+from jdet.models import Head, ModelConfig
 from jdet.models.config import COCO_ANCHORS
 from jdet.models.variables import variable_shapes
+from jdet.nn import ConvBlock
 
 TINY = ModelConfig(depth=0.33, width=0.125, classes=5, levels=(3, 4), anchors=COCO_ANCHORS[:2])
+SMALLEST = ModelConfig(depth=0.33, width=0.25, classes=5, levels=(3,), anchors=COCO_ANCHORS[:1])
 TINY_TRAINING = {"image_size": 64, "epochs": 3, "batch_size": 8, "accumulate": 3}
+
+
+class Micro(nn.Module):
+    """A user's own network, which compiles in a moment."""
+
+    config: ModelConfig = SMALLEST
+
+    @nn.compact
+    def __call__(self, images, train=False):
+        block = functools.partial(ConvBlock, activation=self.config.activation)
+        x = block(32, 3, 2, name="down")(block(16, 3, 4, name="stem")(images, train), train)
+        x += block(32, name="branch")(x, train)
+        return Head(self.config, name="head")({3: x})
+
+
+MICRO_TRAINING = TINY_TRAINING | {"model": Micro(), "report": False}
 
 
 def random_like(shapes, seed=0):

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import jdet
-from jdet.models.variables import example_images
-from jdet.pruning import prunable_groups, scale_importance
-from jdet.tracing import channel_graph
-from recipes.building import PAPER_SPARSE_STEPS, Building, sparse_settings
+from recipes.building import Building
+from recipes.building_paper import SPARSE_STEPS
+from recipes.building_stages import prunable_scales, sparse_settings
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +38,8 @@ def test_the_miniature_says_what_it_is(miniature):
 
 def test_the_scales_that_get_cut_have_collapsed(miniature):
     sparse = jdet.load(miniature[0] / "sparse/best")
-    graph = channel_graph(sparse.network, sparse.variables, example_images())
-    channels = np.concatenate([group.channels for group in prunable_groups(graph)])
     assert sparse.config.activation == "mish"
-    assert np.quantile(scale_importance(graph, sparse.variables)[channels], 0.7) < 0.02
+    assert np.quantile(prunable_scales(sparse), 0.7) < 0.02
 
 
 def test_best_scores_as_its_best_epoch_did(miniature):
@@ -67,4 +64,4 @@ def test_bad_options_are_refused_before_any_work(tmp_path, options):
 
 
 def test_a_run_as_long_as_the_papers_has_its_settings():
-    assert sparse_settings(PAPER_SPARSE_STEPS) == sparse_settings(10**6) == (1e-4, 1)
+    assert sparse_settings(SPARSE_STEPS) == sparse_settings(10**6) == (1e-4, 1)

@@ -1,9 +1,14 @@
 import json
+from pathlib import Path
 
 import chex
+import numpy as np
 import pytest
 
 import jdet
+from jdet.inference import Suppression
+from jdet.io.checkpoint import load_progress
+from jdet.models.variables import fingerprint
 from tests.helpers import random_detector, snapshot, write_files
 
 
@@ -23,6 +28,19 @@ def test_a_checkpoint_opens_whole_after_a_move(saved, tmp_path):
     assert (loaded.config, loaded.image_size) == (original.config, 64)
     assert loaded.names == ("no", "탑", "[b]", "d", "e")
     chex.assert_trees_all_equal(loaded.variables, original.variables)
+
+
+def test_a_checkpoint_of_format_1_opens_whole():
+    """jdet 0.1.0 wrote it, with the image's detections in `expected.json`. Never make it anew."""
+    folder = Path(__file__).parent / "fixtures/format-1"
+    detector, progress = jdet.load(folder / "last"), load_progress(folder / "last")
+    expected = json.loads((folder / "expected.json").read_text())
+    assert (detector.names[2], detector.image_size) == ("clock tower", 64)
+    assert fingerprint(detector.variables) == expected["variables"]
+    assert fingerprint(progress.leaves) == expected["state"] and progress.record["best_epoch"] == 1
+    image = (np.arange(64 * 48 * 3) % 251).astype(np.uint8).reshape(48, 64, 3)
+    found = detector(image, Suppression(0, max_detections=3), "float32")
+    np.testing.assert_allclose(found.scores, expected["scores"], 1e-4)
 
 
 def test_a_save_cut_off_between_its_renames_loses_nothing(saved):

@@ -1,6 +1,5 @@
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -9,23 +8,7 @@ import pytest
 from PIL import Image
 
 import jdet
-from jdet.cli import main
 from tests.helpers import random_detector, snapshot, write_files
-
-
-@pytest.fixture
-def run(capsys):
-    """Run a command line; returns its status, standard output and standard error."""
-
-    def run(line):
-        capsys.readouterr()
-        try:
-            main(shlex.split(line))
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
 
 
 def test_help_does_not_import_jax():
@@ -53,7 +36,7 @@ def test_train_then_prune(run, trained, scenes, tmp_path):
     line += " --epochs 1 --batch-size 8 --accumulate 3"
     status, out, err = run(line)
     assert status == 0 and f"{tmp_path}/a/best: epoch 1" in out
-    assert "carried 39 of 39" in err and "5 classes with the same name" in err
+    assert "carried 17 of 17" in err and "5 classes with the same name" in err
     assert "already finished" in run(line)[2]
     status, _, err = run(
         f"prune {tmp_path}/a/best --data {scenes} --ratio 0.5 --epochs 0 "
@@ -156,6 +139,18 @@ def test_predict_goes_on_past_a_bad_image_and_overwrites_nothing(run, tmp_path):
         ("score {tmp}/gone --data {data}", "gone does not exist"),
         ("score {tmp}/bad/labels/val --data {data}", "with a confidence"),
         ("preview --data {data} --out {out}", ".jpg or .png"),
+        ("prune {model} --data {data} --out {out}", "give one of"),
+        ("prune {model} --data {data} --keep-params 30 --out {out}", "at most 1"),
+        ("prune {model} --data {data} --keep-flops 0.001 --out {out}", "smallest budget"),
+        ("export {model} --out {out}", ".onnx or a .jax"),
+        ("export {model} --out {out}.onnx --int8", "go together"),
+        ("export {model} --out {out}.onnx --image-size 64 50", "multiple of 32"),
+        ("predict {model} {bad} --save csv", "needs --out"),
+        ("predict {model} {bad} --out {out} --save xml", "unknown kind"),
+        ("predict {model} {tmp}/*.gif", "no images in"),
+        ("train --data {data} --out {out} --hyp {data}", "not one of YOLOv5's"),
+        ("check {tmp}/gone", "gone does not exist"),
+        ("check tfds:gone", "must be prepared"),
         ("info yolov5z", "neither a path nor a preset"),
         ("info yolov5n --classes 0", "at least one class"),
     ],

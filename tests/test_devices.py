@@ -11,13 +11,13 @@ import pytest
 
 import jdet
 from jdet.data.placement import default_window
-from jdet.models import ModelConfig
-from jdet.models.config import COCO_ANCHORS
 from jdet.models.variables import initialize
 from jdet.training.memory import count_passes
+from tests.helpers import Micro
 
-SMALLEST = ModelConfig(0.33, 0.125, classes=5, levels=(2, 3), anchors=COCO_ANCHORS[:2])
 OPTIONS = {
+    "model": Micro(),
+    "report": False,
     "keep_anchors": True,
     "image_size": 64,
     "epochs": 2,
@@ -35,13 +35,13 @@ from jdet.data import decode_split, load_dataset
 from jdet.data.batches import Batches
 from jdet.data.render import render
 from jdet.options import Augmentation
-from tests.test_devices import OPTIONS, SMALLEST
+from tests.test_devices import OPTIONS, Micro
 
 data, out = sys.argv[1:]
 assert jax.device_count() == 4
-run = jdet.train(data, out=out, model=SMALLEST, **OPTIONS)
-assert jdet.train(data, out=out, model=SMALLEST, **OPTIONS).history[-1].map == run.history[-1].map
-detector = jdet.load(run.best)
+run = jdet.train(data, out=out, **OPTIONS)
+assert jdet.train(data, out=out, **OPTIONS).history[-1].map == run.history[-1].map
+detector = jdet.load(run.best, Micro())
 
 # In a window, each device renders from its own share what one would render from all of them.
 split = decode_split(load_dataset(data).split("train"), 64)
@@ -52,6 +52,7 @@ for pixels, valid in zip(images.addressable_shards, targets.valid.addressable_sh
     np.testing.assert_allclose(pixels.data, whole[pixels.index], atol=1e-4)
     assert valid.data.sum() == np.isin(boxes.image, np.arange(8)[pixels.index[0]]).sum()
 jdet.pruning.recalibrate(detector.network, detector.variables, [images])
+jdet.prune(detector, data, out=f"{out}/cut", keep_params=0.5, epochs=1, batch_size=8, report=False)
 """
 
 
@@ -63,7 +64,7 @@ def flat(tree):
 def one_device(scenes, tmp_path_factory):
     """The policy: four devices normalise as one does in four passes."""
     out = tmp_path_factory.mktemp("one")
-    return jdet.train(scenes, out=out, model=SMALLEST, micro_batch=2, **OPTIONS)
+    return jdet.train(scenes, out=out, micro_batch=2, **OPTIONS)
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -87,8 +88,10 @@ def test_four_devices_train_to_the_one_device_result(one_device, scenes, tmp_pat
     finally:
         for process in started:
             process.kill()
-    expected, trained = (jdet.load(run).variables for run in (one_device.last, tmp_path / "last"))
-    for name, start in initialize(SMALLEST).items():
+    expected, trained = (
+        jdet.load(run, Micro()).variables for run in (one_device.last, tmp_path / "last")
+    )
+    for name, start in initialize(Micro()).items():
         error, change = (
             np.linalg.norm(flat(expected[name]) - flat(other)) for other in (trained[name], start)
         )

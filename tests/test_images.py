@@ -40,6 +40,7 @@ def test_every_exif_orientation_is_turned_upright(tmp_path, suffix):
         ("LA", (100, 255), "png"),
         ("RGBA", (100, 100, 100, 255), "webp"),
         ("CMYK", (0, 0, 0, 155), "jpg"),
+        ("RGB", (100, 100, 100), "mpo"),
         ("P", (100, 100, 100), "gif"),
     ],
 )

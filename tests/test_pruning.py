@@ -184,15 +184,8 @@ def test_recalibration_measures_the_batches():
 
 
 def test_a_pruned_model_opens_in_a_fresh_process_predicts_and_trains(trained, scenes, tmp_path):
-    run = jdet.prune(
-        trained.best,
-        scenes,
-        ratio=0.9,
-        out=tmp_path / "cut",
-        epochs=1,
-        batch_size=8,
-        residuals=True,
-    )
+    options = {"ratio": 0.9, "epochs": 0, "batch_size": 8, "residuals": True, "report": False}
+    run = jdet.prune(trained.best, scenes, out=tmp_path / "cut", **options)
     assert "backbone/stem" in (run.folder / "plan.txt").read_text()
     image = scenes.parent / "images/val/0000.jpg"
     program = f"""
@@ -200,7 +193,7 @@ import json, jdet
 jdet.configure()
 (found,) = jdet.predict({str(run.best)!r}, {str(image)!r}, confidence=0)
 run = jdet.train({str(scenes)!r}, weights={str(run.best)!r}, out={str(tmp_path / "again")!r},
-                 epochs=1, batch_size=8, optimizer="adam", accumulate=1)
+                 epochs=1, batch_size=8, report=False)
 print(json.dumps([found.detections[0].box, jdet.info(run.best).parameters]))
 """
     box, parameters = json.loads(subprocess.check_output([sys.executable, "-c", program]))

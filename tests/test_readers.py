@@ -109,7 +109,6 @@ def test_coco_has_one_mapping_by_name(tmp_path, file, image):
         (coco({1: "cat"}, [{"category_id": 2}]), "unlisted category"),
         (coco({1: "cat"}, [{"category_id": 1, "bbox": [1, 2]}]), "not valid COCO"),
         (coco({1: "cat"}, [{"category_id": 1, "image_id": 8}]), "does not list"),
-        (coco({1: "cat"}, [{"category_id": 1}], width=30, height=40), "resized or rotated"),
         (coco({1: "cat"}, [{"category_id": 1}], file_name="b.jpg"), "0 images named b.jpg"),
     ],
 )
@@ -165,7 +164,8 @@ def test_voc_namesakes_in_subfolders(tmp_path):
         ("<annotation>", "not valid XML"),
         (voc(""), "no name"),
         (voc().replace("4.5", "x"), "not a number"),
-        (voc(size=(80, 60)), "resized"),
+        ('<!DOCTYPE a [<!ENTITY e SYSTEM "file:///etc/passwd">]><a>&e;</a>', "declares an entity"),
+        ("<a>" * 200 + "</a>" * 200, "limit of 100"),
     ],
 )
 def test_bad_voc(tmp_path, content, cause):
@@ -179,6 +179,10 @@ def test_bad_voc(tmp_path, content, cause):
         ("bccd", {"train": 205, "val": 87, "test": 72}),
         ("visdrone", {"train": 48, "val": 100, "test": 9}),
         ("landmarks-voc", {"train": 21, "val": 6}),
+        ("landmarks", {"train": 320, "val": 100}),
+        ("visdrone640", {"train": 700, "val": 100}),
+        ("coco128", {"train": 128, "val": 128}),
+        ("coco50", {"val": 50}),
     ],
 )
 def test_real_sets_load(shared, name, images):
@@ -225,8 +229,19 @@ def test_yolo_rows_and_an_ignored_region(tmp_path, protocol, expected):
     )
 
 
+def test_a_stated_size_that_contradicts_the_upright_image_is_reported(tmp_path, capsys):
+    write_files(
+        tmp_path, {f"val/{name}.xml": voc(size=(40, 30)) for name in "ab"} | {"val/a.jpg": None}
+    )
+    (exif := Image.Exif())[0x0112] = 6
+    Image.new("RGB", (40, 30)).save(tmp_path / "val/b.jpg", exif=exif)
+    assert [image.name for image in load_dataset(tmp_path).split("val").images] == ["a.jpg"]
+    assert "b.xml: its size is 40×30, but the upright image is 30×40" in capsys.readouterr().err
+
+
 def test_stray_files_do_not_change_the_format(tmp_path):
     files = {"images/a.jpg": None, "annotations/classes.txt": "cat", "notes.json": "{"}
+    files["hyp.yaml"] = "lr0: 0.01"
     files["annotations/instances_val.json"] = coco({1: "cat"}, [{"category_id": 1}])
     assert table(load_dataset(write_files(tmp_path, files)).split("val")) == [[0, 0, 4, 6, 12, 9]]
     write_files(tmp_path, {"annotations/instances_train.json": "{"})

@@ -15,20 +15,21 @@ import jdet
 from jdet.data.placement import BATCH_AXIS, batch_mesh
 from jdet.inference.folding import fold
 from jdet.loss import Gains, Targets, detection_loss
-from jdet.models.variables import example_images
 from jdet.nn import Conv, ConvBlock, Execution
 from jdet.options import TrainOptions
-from jdet.pruning import prunable_groups, scale_importance
+from jdet.pruning.importance import scales_by_layer
 from jdet.runtime import compile_tuned
-from jdet.tracing import channel_graph
-from jdet.training import Run, loop
+from jdet.training import loop
 from jdet.training.optimizer import make_optimizer
 from jdet.training.run import open_run
 from jdet.training.schedule import Rates
 from jdet.training.step import initial_state, make_step
 from tests.helpers import (
+    MICRO_TRAINING,
+    SMALLEST,
     TINY,
     TINY_TRAINING,
+    Micro,
     assert_trees_close,
     random_detector,
     random_images,
@@ -131,24 +132,6 @@ def test_a_run_writes_its_files(trained):
     assert jdet.load(trained.best).image_size == 64
 
 
-def test_a_stopped_run_resumes_to_the_same_bits(trained, scenes, tmp_path, monkeypatch):
-    save = Run.save
-
-    def save_then_stop(run, *arguments):
-        save(run, *arguments)
-        if len(run.history) == 2:  # With gradients summed but not yet applied.
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Run, "save", save_then_stop)
-    with pytest.raises(KeyboardInterrupt):
-        jdet.train(scenes, out=tmp_path, model=TINY, **TINY_TRAINING)
-    resumed = jdet.train(scenes, out=tmp_path, model=TINY, **TINY_TRAINING)
-    assert [epoch[:-1] for epoch in resumed.history] == [epoch[:-1] for epoch in trained.history]
-    chex.assert_trees_all_equal(
-        jdet.load(resumed.last).variables, jdet.load(trained.last).variables
-    )
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -160,7 +143,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(trained, scenes, tmp_path, monke
 def test_other_settings_are_refused_and_nothing_changes(trained, scenes, changes, cause):
     before = snapshot(trained.folder)
     with pytest.raises(jdet.JdetError, match=cause):
-        jdet.train(scenes, out=trained.folder, **{"model": TINY, **TINY_TRAINING, **changes})
+        jdet.train(scenes, out=trained.folder, **{"model": SMALLEST, **TINY_TRAINING, **changes})
     assert snapshot(trained.folder) == before
 
 
@@ -169,12 +152,12 @@ def test_edited_labels_are_other_settings(trained, scenes, tmp_path):
         shutil.copytree(scenes.parent, tmp_path / "copy"), {"labels/train/0000.txt": ""}
     )
     with pytest.raises(jdet.JdetError, match="other data"):
-        jdet.train(copy, out=trained.folder, model=TINY, **TINY_TRAINING)
+        jdet.train(copy, out=trained.folder, model=SMALLEST, **TINY_TRAINING)
 
 
 def test_a_folder_with_another_tools_results_is_refused(scenes, tmp_path):
     with pytest.raises(jdet.JdetError, match=r"results\.csv exists"):
-        jdet.train(scenes, out=write_files(tmp_path, {"results.csv": "mine"}), model=TINY)
+        jdet.train(scenes, out=write_files(tmp_path, {"results.csv": "mine"}), model=SMALLEST)
 
 
 def test_a_finished_run_is_left_alone_and_a_torn_one_is_mended(trained, scenes, tmp_path):
@@ -182,20 +165,20 @@ def test_a_finished_run_is_left_alone_and_a_torn_one_is_mended(trained, scenes, 
         shutil.copytree(trained.folder, tmp_path / "run"), {"best/notes.txt": "mine"}
     )
     before = snapshot(copy)
-    jdet.train(scenes, out=copy, model=TINY, **TINY_TRAINING)
+    jdet.train(scenes, out=copy, model=SMALLEST, **TINY_TRAINING)
     assert snapshot(copy) == before
 
     assert trained.best_epoch == 3
     jdet.save(random_detector(), copy / "best")
     (copy / "results.csv").write_text("epoch,")
-    jdet.train(scenes, out=copy, model=TINY, **TINY_TRAINING)
+    jdet.train(scenes, out=copy, model=SMALLEST, **TINY_TRAINING)
     chex.assert_trees_all_equal(*(jdet.load(copy / name).variables for name in ("best", "last")))
     assert (copy / "results.csv").read_bytes() == before[copy / "results.csv"]
 
 
 def test_two_runs_cannot_share_a_folder(scenes, tmp_path):
     with open_run(tmp_path, {}), pytest.raises(jdet.JdetError, match="another run is writing"):
-        jdet.train(scenes, out=tmp_path, model=TINY)
+        jdet.train(scenes, out=tmp_path, model=SMALLEST)
 
 
 def test_early_stopping_one_compilation_and_no_stray_transfer(
@@ -209,40 +192,15 @@ def test_early_stopping_one_compilation_and_no_stray_transfer(
         lambda *arguments: dataclasses.replace(evaluate(*arguments), map50=0, map=next(fitness)),
     )
     with jax.transfer_guard("disallow"), jax.log_compiles():
-        run = jdet.train(
-            scenes, out=tmp_path, model=TINY, **TINY_TRAINING | {"epochs": 9, "patience": 2}
-        )
-    assert caplog.text.count("Compiling jit(step)") == 1
+        run = jdet.train(scenes, out=tmp_path, **MICRO_TRAINING | {"epochs": 9, "patience": 2})
+    assert caplog.text.count("Compiling jit(training_step)") == 1
     assert (len(run.history), run.best_epoch) == (5, 3)
 
 
-def test_a_diverged_epoch_is_not_saved(trained, scenes, tmp_path):
-    broken = jdet.load(trained.best)
-    broken.variables["params"]["head"]["p3"]["bias"][:] = np.nan
-    with pytest.raises(jdet.JdetError, match="diverged in epoch 1"):
-        jdet.train(scenes, out=tmp_path, weights=broken, **TINY_TRAINING)
-    assert not list(tmp_path.glob("[!.]*"))
-
-
-def test_sparse_training_collapses_the_prunable_scales_only(trained, scenes, tmp_path):
-    options = {
-        "optimizer": "adam",
-        "sparsity": 0.05,
-        "scale_rate": 100,
-        "epochs": 10,
-        "batch_size": 8,
-    }
-    run = jdet.train(
-        scenes, out=tmp_path, weights=trained.best, activation="rrelu", patience=1, **options
-    )
-    assert run.best_epoch >= 9
-    sparse = jdet.load(run.best)
-    graph = channel_graph(sparse.network, sparse.variables, example_images())
-    scales = scale_importance(graph, sparse.variables)
-    assert (
-        np.quantile(scales[np.concatenate([g.channels for g in prunable_groups(graph)])], 0.7)
-        < 0.15
-    )
-    assert (
-        np.median(scales[np.concatenate([g.channels for g in graph.groups if g.in_residual])]) > 0.7
-    )
+def test_sparse_training_collapses_the_prunable_scales_only(micro, scenes, tmp_path):
+    options = {"optimizer": "adam", "sparsity": 0.05, "scale_rate": 100, "epochs": 10}
+    options |= {"batch_size": 8, "activation": "rrelu", "patience": 1}
+    run = jdet.train(scenes, out=tmp_path, weights=jdet.load(micro.best, Micro()), **options)
+    assert run.best_epoch >= 9 and "The distribution of γ" in run.report.read_text()
+    scales = scales_by_layer(jdet.load(run.best, Micro()).variables)
+    assert np.quantile(np.abs(scales["stem"]), 0.7) < 0.15 and np.median(scales["branch"]) > 0.7

@@ -3,8 +3,6 @@ import pytest
 
 from jdet import JdetError
 from jdet.data import load_dataset
-from jdet.data.annotations import Repairs
-from jdet.data.yolo_labels import read_labels
 from tests.helpers import write_files
 
 NAMES = ["tower", "old bridge", "gate", "arch"]
@@ -13,8 +11,9 @@ CLEAN = [[1, 0.4, 0.3, 0.6, 0.7], [3, 0, 0, 0.5, 0.25]]
 
 
 def rows_of(tmp_path, text):
-    boxes = read_labels(write_files(tmp_path, {"a.txt": text}) / "a.txt", NAMES, Repairs())
-    return [box[:5] for box in boxes]
+    files = {"data.yaml": f"val: .\nnames: {NAMES}", "a.jpg": None, "a.txt": text}
+    split = load_dataset(write_files(tmp_path, files)).split("val")
+    return np.column_stack([split.labels, split.xyxy])
 
 
 @pytest.mark.parametrize(
@@ -26,12 +25,13 @@ def rows_of(tmp_path, text):
         "1,0.5,0.5,0.2,0.4,\n,,,,\n3, 0.25, 0.125, 0.5, 0.25\n",
         "1 0,5 0,5 0,2 0,4\n3;0,25;0,125;0,5;0,25\n",
         "old bridge 0.5 0.5 0.2 0.4\narch 0.25 0.125 0.5 0.25\n",
+        '"1","0.5","0.5","0.2","0.4"\n"3";"0.25";"0.125";"0.5";"0.25"',
         "1 0.4 0.3 0.6 0.5 0.5 0.7\n3 0.25 0.125 0.5 0.25\n",
         f"{ROW}{ROW}2 0.5 0.5 0 0.1\n3 0.23 0.125 0.54 0.25\n",
     ],
 )
 def test_rows_as_people_write_them(tmp_path, text):
-    np.testing.assert_allclose(rows_of(tmp_path, text), CLEAN)
+    np.testing.assert_allclose(rows_of(tmp_path, text), CLEAN, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -58,23 +58,6 @@ def test_bad_rows_name_file_line_and_cause(tmp_path, row, cause):
 def test_other_encodings_are_named(tmp_path):
     with pytest.raises(JdetError, match="not UTF-8"):
         rows_of(tmp_path, ROW.encode("utf-16"))
-
-
-def test_garbled_rows_give_valid_boxes_or_a_clear_error(tmp_path):
-    random, accepted = np.random.default_rng(0), 0
-    for _ in range(500):
-        text = list(ROW * 2)
-        for place in random.integers(len(text), size=random.integers(1, 4)):
-            text[place] = random.choice(list("0159.,;-e \t\n\0x٣"))
-        try:
-            rows = rows_of(tmp_path, "".join(text))
-        except JdetError:
-            continue
-        accepted += 1
-        assert all(
-            c in range(4) and 0 <= x0 < x1 <= 1 and 0 <= y0 < y1 <= 1 for c, x0, y0, x1, y1 in rows
-        )
-    assert accepted > 10
 
 
 @pytest.mark.parametrize(

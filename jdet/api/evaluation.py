@@ -8,9 +8,8 @@ import numpy as np
 
 from jdet import metrics
 from jdet.api.quantization import quantize
-from jdet.api.training import DataSource
 from jdet.boxes import Detections
-from jdet.data import Split, load_dataset
+from jdet.data import DataSource, Split, load_dataset
 from jdet.data.images import upright_size
 from jdet.data.results import read_results, write_results
 from jdet.errors import require_choice

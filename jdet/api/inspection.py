@@ -3,6 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+import flax.linen as nn
+
 from jdet.errors import require
 from jdet.io import ModelSource, load
 from jdet.models import PRESETS, YOLOv5, preset
@@ -35,16 +37,17 @@ def info(model: ModelSource, *, classes: int | None = None, image_size: int = 64
     if isinstance(model, str) and (model in PRESETS or not Path(model).exists()):
         require(model in PRESETS, f"{model} is neither a path nor a preset ({', '.join(PRESETS)})")
         config = preset(model, 80 if classes is None else classes)
+        network: nn.Module = YOLOv5(config)
         variables = variable_shapes(config)
     else:
         detector = load(model)
-        config, variables = detector.config, detector.variables
+        config, network, variables = detector.config, detector.network, detector.variables
         require(
             classes in (None, config.classes),
             f"the model has {config.classes} classes; --classes is for presets",
         )
     parameters = count_parameters(variables)
-    gflops = count_flops(trace(YOLOv5(config), variables, example_images(image_size))) / 1e9
+    gflops = count_flops(trace(network, variables, example_images(image_size))) / 1e9
     return ModelInfo(
         parameters,
         gflops,

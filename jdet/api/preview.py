@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jdet.api.training import DataSource
 from jdet.boxes import Detections
-from jdet.data import decode_split, load_dataset
+from jdet.data import DataSource, decode_split, load_dataset
 from jdet.data.batches import Batches
 from jdet.errors import require, require_free
 from jdet.options import PreviewOptions

@@ -1,101 +1,171 @@
 """`jdet.prune`."""
 
 import dataclasses
+import functools
+import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jdet.api.training import DataSource, run_training
+from jdet import pruning
+from jdet.api.runs import Job, run_training
 from jdet.console import say
-from jdet.data import DecodedSplit, load_dataset
+from jdet.data import DataSource, DecodedSplit, load_dataset
 from jdet.data.batches import Batches
-from jdet.errors import require_free
+from jdet.data.placement import batch_mesh
+from jdet.data.plan import output_size
+from jdet.errors import require, require_free
+from jdet.files import write_whole
 from jdet.hosts import is_leader
 from jdet.inference import Detector
 from jdet.io import ModelSource, load
-from jdet.models.variables import count_parameters, example_images, fingerprint
+from jdet.loss import distillation_curvature
+from jdet.models.variables import Variables, count_parameters, example_images, fingerprint
 from jdet.nn import Execution, executing
-from jdet.options import FineTuneOptions
-from jdet.pruning import (
-    PruningPlan,
-    cut,
-    fold_constants,
-    plan_by_ratio,
-    recalibrate,
-    scale_importance,
-)
+from jdet.options import BUDGET_DEFAULTS, FineTuneOptions
+from jdet.pruning import PruningPlan
+from jdet.pruning.budget import require_budget
 from jdet.pruning.planning import require_ratio
 from jdet.pruning.recalibration import CALIBRATION_IMAGES
 from jdet.runtime import resolve_precision
 from jdet.tracing import channel_graph
 from jdet.training import Run
+from jdet.training.loop import EpochCallback
+from jdet.training.objective import ExtraLoss
+
+Cutter = Callable[[DecodedSplit], tuple[PruningPlan, Variables]]
 
 _NEGLIGIBLE_SCALE = 0.1
+_REFITTING_PIXELS = 128 * 320**2
+_MOST_REFITTING_IMAGES = 256
+_MEASURED_AT_ONCE = 8
+_PLAN_HEADING = "# jdet: channels before and after pruning\n"
 
 
 def prune(
     model: ModelSource,
     data: DataSource,
     *,
-    ratio: float,
     out: str | os.PathLike[str],
+    keep_params: float | None = None,
+    keep_flops: float | None = None,
+    ratio: float | None = None,
     rank_bias: bool = False,
+    extra_loss: ExtraLoss | None = None,
+    on_epoch: EpochCallback | None = None,
+    report: bool = True,
     **options: Any,
 ) -> Run:
-    """Prune by the building paper's method, then fine-tune.
+    """Cut a model to a budget, or by the building paper's ratio, then fine-tune it.
 
     Args:
-        model: A model trained with `sparsity`, so that its weakest channels do little.
-        ratio: The share of prunable channels to cut, smallest |γ| first.
-        out: Gets the checkpoints `best` and `last`, `results.csv` and `plan.txt`.
-        rank_bias: Rank channels by |γ| + |β|.
+        out: Gets the checkpoints `best` and `last`, `results.csv`, `plan.txt` and `report.html`.
+        keep_params: The share of the parameters to keep. Any trained model will do.
+        keep_flops: The same for FLOPs.
+        ratio: The share of prunable channels to cut, smallest |γ| first, from a model that was
+            trained with `sparsity`.
+        rank_bias: With `ratio`, rank channels by |γ| + |β|.
+        extra_loss, on_epoch, report: As for `train`.
         **options: Fields of `FineTuneOptions`. With `epochs=0` the model is only cut.
     """
-    settings = FineTuneOptions(**options)
-    require_ratio(ratio)
-    dataset = load_dataset(data)
-    parent = load(model).for_classes(dataset.names).with_image_size(settings.image_size)
+    aims = {"keep_params": keep_params, "keep_flops": keep_flops, "ratio": ratio}
+    require(
+        sum(aim is not None for aim in aims.values()) == 1,
+        "give one of --keep-params, --keep-flops and --ratio",
+    )
+    defaults: Any = BUDGET_DEFAULTS if ratio is None else {}
+    settings, dataset = FineTuneOptions(**defaults | options), load_dataset(data)
+    whole = load(model)
+    parent = whole.for_classes(dataset.names).with_image_size(settings.image_size)
+    parent = dataclasses.replace(parent, int8_ranges=None)
     settings = dataclasses.replace(settings, image_size=parent.image_size)
-
-    def start(train_split: DecodedSplit) -> Detector:
-        network, variables = parent.network, parent.variables
-        graph = channel_graph(network, variables, example_images())
-        plan = plan_by_ratio(
-            graph, scale_importance(graph, variables, rank_bias), ratio, settings.residuals
+    if ratio is not None:
+        require_ratio(ratio)
+        cutter: Cutter = functools.partial(_cut_by_ratio, parent, settings, ratio, rank_bias)
+    else:
+        require(not rank_bias, "--rank-bias goes with --ratio")
+        measure, share = (
+            ("flops", keep_flops) if keep_params is None else ("parameters", keep_params)
         )
+        assert share is not None
+        cutter = _budget_cutter(parent, settings, measure, share)
+
+    def make_detector(train_split: DecodedSplit) -> Detector:
+        plan, variables = cutter(train_split)
         if is_leader():
             _write_plan(plan, Path(out, "plan.txt"))
-        variables = cut(plan, fold_constants(plan, network, variables, example_images()))
-        _report(plan, parent, count_parameters(variables))
-        batches = Batches(train_split, settings, settings.batch_size, settings.seed)
-        images = batches.images_before(batches.steps_per_epoch, CALIBRATION_IMAGES)
-        with executing(Execution(dtype=resolve_precision(settings.precision))):
-            variables = recalibrate(network, variables, images)
-        return dataclasses.replace(parent, variables=variables, int8_ranges=None)
+        before, after = count_parameters(whole.variables), count_parameters(variables)
+        frozen = sum(len(group.channels) for group in plan.graph.groups if group.frozen)
+        say(
+            f"Cut {np.count_nonzero(~plan.keep):,} channels, with {frozen:,} frozen: {before:,} "
+            f"parameters became {after:,} ({1 - after / before:.1%} fewer)."
+        )
+        return dataclasses.replace(parent, variables=variables)
 
-    origin = {"weights": fingerprint(parent.variables), "ratio": ratio, "rank_bias": rank_bias}
-    return run_training(start, origin, dataset, settings, Path(out))
+    origin = aims | {"weights": fingerprint(parent.variables), "rank_bias": rank_bias}
+    job = Job(
+        make_detector, origin, parent.config, parent.module, extra_loss, on_epoch, report, parent
+    )
+    return run_training(job, dataset, settings, Path(out))
+
+
+def _budget_cutter(
+    parent: Detector, settings: FineTuneOptions, measure: str, share: float
+) -> Cutter:
+    """Refuses at once a budget that cannot be met."""
+    require(0 < share <= 1, f"the share to keep must be above 0 and at most 1, not {share}")
+    network, variables = parent.network, parent.variables
+    graph = channel_graph(network, variables, example_images())
+    costs = pruning.Costs(graph, network, variables, example_images(parent.image_size))
+    require_budget(costs, measure, share)
+
+    def cut(train_split: DecodedSplit) -> tuple[PruningPlan, Variables]:
+        say("Measuring what each channel does.")
+        devices = batch_mesh(settings.batch_size).size
+        size = math.lcm(math.gcd(settings.batch_size, _MEASURED_AT_ONCE), devices)
+        count = _REFITTING_PIXELS / output_size(train_split, settings) ** 2
+        steps = math.ceil(min(count, _MOST_REFITTING_IMAGES) / size)
+        batches = Batches(train_split, settings, size, settings.seed, epochs=2 * steps)
+        images = [images for images, _ in batches.iterate(range(steps))]
+        seen = pruning.measure_sensitivity(network, variables, images, distillation_curvature)
+        importance = pruning.refit_importance(graph, variables, seen)
+        plan = pruning.plan_by_budget(costs, importance, measure, share)
+        return plan, pruning.cut_and_refit(plan, network, variables, images)
+
+    return cut
+
+
+def _cut_by_ratio(
+    parent: Detector,
+    settings: FineTuneOptions,
+    ratio: float,
+    rank_bias: bool,
+    train_split: DecodedSplit,
+) -> tuple[PruningPlan, Variables]:
+    network, variables = parent.network, parent.variables
+    graph = channel_graph(network, variables, example_images())
+    importance = pruning.scale_importance(graph, variables, rank_bias)
+    plan = pruning.plan_by_ratio(graph, importance, ratio, settings.residuals)
+    scales = pruning.scale_importance(graph, variables)[~plan.keep]
+    if active := np.count_nonzero(scales > _NEGLIGIBLE_SCALE):
+        say(
+            f"{active:,} channels to cut have |γ| above {_NEGLIGIBLE_SCALE}, so expect a loss of "
+            "accuracy: train with more --sparsity first, lower --ratio, or use --keep-params."
+        )
+    folded = pruning.fold_constants(plan, network, variables, example_images())
+    batches = Batches(train_split, settings, settings.batch_size, settings.seed)
+    images = batches.images_before(batches.steps_per_epoch, CALIBRATION_IMAGES)
+    with executing(Execution(dtype=resolve_precision(settings.precision))):
+        return plan, pruning.recalibrate(network, pruning.cut(plan, folded), images)
 
 
 def _write_plan(plan: PruningPlan, path: Path) -> None:
-    heading = b"# jdet: channels before and after pruning\n"
     # A run that stopped in its first epoch leaves a plan, and nothing that is worth keeping.
-    if not (path.exists() and path.read_bytes().startswith(heading)):
+    if not (path.exists() and path.read_bytes().startswith(_PLAN_HEADING.encode())):
         require_free([path])
-    path.write_bytes(heading + f"{plan}\n".encode())
-
-
-def _report(plan: PruningPlan, parent: Detector, parameters: int) -> None:
-    scales = scale_importance(plan.graph, parent.variables)[~plan.keep]
-    before = count_parameters(parent.variables)
-    say(
-        f"Cut {len(scales):,} channels with |γ| up to {scales.max(initial=0):.3g}: "
-        f"{before:,} parameters became {parameters:,} ({1 - parameters / before:.1%} fewer)."
-    )
-    if active := np.count_nonzero(scales > _NEGLIGIBLE_SCALE):
-        say(
-            f"{active:,} of them had |γ| above {_NEGLIGIBLE_SCALE}, so expect a loss of accuracy: "
-            "train with more --sparsity first, or lower --ratio."
-        )
+    write_whole(path, f"{_PLAN_HEADING}{plan}\n")
+    for line in str(plan).splitlines():
+        say(line)

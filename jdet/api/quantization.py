@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from jdet.api.training import DataSource
 from jdet.console import say
-from jdet.data import read_dataset
+from jdet.data import DataSource, read_dataset
 from jdet.data.images import Resized, load_image
 from jdet.errors import JdetError, require
 from jdet.inference import Detector
@@ -14,19 +13,22 @@ _IMAGES = 32
 
 
 def quantize(model: ModelSource, data: DataSource, *, image_size: int | None = None) -> Detector:
-    """The model in int8, calibrated on images spread evenly through the data's train split.
+    """The model in int8, calibrated on the data's images. Labels are not used."""
+    detector = load(model).with_image_size(image_size)
+    return detector.quantized(calibration_images(data, detector.image_size))
 
-    Data with no train split gives its first. Labels are not used.
-    """
-    detector, dataset = load(model).with_image_size(image_size), read_dataset(data)
+
+def calibration_images(data: DataSource, long_side: int) -> list[Resized]:
+    """Images spread evenly through the train split, or through the first if there is none."""
+    dataset = read_dataset(data)
     name = "train" if "train" in dataset.readers else next(iter(dataset.readers))
     paths = dataset.split(name, labelled=False).images
     images: list[Resized] = []
     for index in np.unique(np.linspace(0, len(paths) - 1, _IMAGES).astype(int)):
         try:
-            images.append(load_image(paths[index], detector.image_size))
+            images.append(load_image(paths[index], long_side))
         except JdetError as error:
             say(f"Skipped: {error}")
     require(images, f"the {name} split has no image to calibrate on")
     say(f"Calibrating int8 on {len(images)} images of the {name} split.")
-    return detector.quantized(images)
+    return images

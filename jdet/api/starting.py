@@ -1,61 +1,117 @@
-"""The model that training starts from: a preset, somebody's weights, or both."""
+"""The model that training starts from: a preset or a module, somebody's weights, or both."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import flax.linen as nn
 import numpy as np
 
 from jdet.console import say
 from jdet.errors import require
 from jdet.inference import Detector
-from jdet.models import ModelConfig, preset
-from jdet.models.transfer import transfer
+from jdet.io import ModelSource, load
+from jdet.models import ModelConfig, YOLOv5, preset
+from jdet.models.custom import build_network, config_of, takes_config
+from jdet.models.transfer import has_standard_head, transfer
 from jdet.models.variables import Variables, initialize, initialize_head
+
+Architecture = str | ModelConfig | nn.Module
 
 DEFAULT_MODEL = "yolov5s"
 
 
-def starting_config(
-    model: str | ModelConfig | None, weights: Detector | None, activation: str | None, classes: int
-) -> ModelConfig:
+class Start(NamedTuple):
+    """A model that is decided, but whose variables are not yet made."""
+
+    config: ModelConfig
+    module: nn.Module | None
+    names: tuple[str, ...]
+    image_size: int
+    weights: Detector | None
+
+    @property
+    def network(self) -> nn.Module:
+        """The Flax module."""
+        return build_network(self.config, self.module)
+
+    def detector(self, seed: int) -> Detector:
+        """Fresh variables, filled with whatever of the weights fits. Says what was carried over."""
+        if self.weights is None:
+            say("No weights were given, so training starts from scratch.")
+            variables = initialize(self.network, seed)
+        else:
+            blank = _blank(self, self.weights, seed)
+            result = transfer(self.weights.variables, self.weights.names, blank, self.names)
+            require(
+                result.carried,
+                "no block of the weights fits the model: leave --model out to use theirs",
+            )
+            say(f"Weights: {result}.")
+            variables = result.variables
+        return Detector(self.config, variables, self.names, self.image_size, module=self.module)
+
+
+def create(
+    names: Sequence[str],
+    *,
+    model: Architecture | None = None,
+    weights: ModelSource | None = None,
+    activation: str | None = None,
+    image_size: int | None = None,
+    seed: int = 0,
+) -> Detector:
+    """The model that `train` would start from for these classes, for a loop of your own."""
+    return decide_start(names, model, weights, activation, image_size).detector(seed)
+
+
+def decide_start(
+    names: Sequence[str],
+    model: Architecture | None,
+    weights: ModelSource | None,
+    activation: str | None,
+    image_size: int | None,
+) -> Start:
     """The architecture to train. What is not stated comes from the weights."""
-    if model is None:
-        model = weights.config if weights else DEFAULT_MODEL
-    config = preset(model) if isinstance(model, str) else model
-    if weights and isinstance(model, str):
-        config = dataclasses.replace(config, activation=weights.config.activation)
-        if config.levels == weights.config.levels:  # The head's rows are relative to its anchors.
-            config = dataclasses.replace(config, anchors=weights.config.anchors)
-    activation = config.activation if activation is None else activation
-    return dataclasses.replace(config, classes=classes, activation=activation)
-
-
-def starting_variables(
-    config: ModelConfig, names: Sequence[str], weights: Detector | None, seed: int
-) -> Variables:
-    """Fresh variables, filled with whatever of the weights fits. Says what was carried over."""
-    if weights is None:
-        say("No weights were given, so training starts from scratch.")
-        return initialize(config, seed)
-    old = weights.variables
-    if _body(config) == _body(weights.config):  # Keep the widths, which may be pruned ones.
-        widths = [
-            np.shape(old["params"]["head"][f"p{level}"]["kernel"])[2] for level in config.levels
-        ]
-        fresh: Variables = {
-            **old,
-            "params": {**old["params"], "head": initialize_head(config, widths, seed)},
-        }
+    model = model.config if type(model) is YOLOv5 else model
+    module = model if isinstance(model, nn.Module) else None
+    source = None if weights is None else load(weights, module)
+    if isinstance(model, nn.Module):
+        config = config_of(model)
+    elif isinstance(model, ModelConfig):
+        config = model
+    elif model is None and source:
+        config, module = source.config, source.module
     else:
-        fresh = initialize(config, seed)
-    result = transfer(old, weights.names, fresh, names)
+        config = preset(DEFAULT_MODEL if model is None else model)
+        if source:
+            config = dataclasses.replace(config, activation=source.config.activation)
+    # The head's rows are relative to its anchors.
+    if source and not isinstance(model, ModelConfig) and _layout(config) == _layout(source.config):
+        config = dataclasses.replace(config, anchors=source.config.anchors)
     require(
-        result.carried, "no block of the weights fits the model: leave --model out to use theirs"
+        takes_config(module) or (config.classes == len(names) and activation is None),
+        f"the network gives {config.classes} classes and has its own activation, and the data has "
+        f"{len(names)}: give the module a `config` field for jdet to set these",
     )
-    say(f"Weights: {result}.")
-    return result.variables
+    activation = config.activation if activation is None else activation
+    config = dataclasses.replace(config, classes=len(names), activation=activation)
+    image_size = image_size or (source.image_size if source else 640)
+    return Start(config, module, tuple(names), image_size, source)
 
 
-def _body(config: ModelConfig) -> dict[str, object]:
-    """What decides the layers before the head."""
-    return dataclasses.asdict(config) | dict.fromkeys(("classes", "activation", "anchors"))
+def _layout(config: ModelConfig) -> dict[int, int]:
+    return dict(zip(config.levels, map(len, config.anchors), strict=True))
+
+
+def _blank(start: Start, weights: Detector, seed: int) -> Variables:
+    """The variables to fill. The weights' own network keeps its widths, which may be pruned."""
+    changes = {name: getattr(start.config, name) for name in ("classes", "activation", "anchors")}
+    theirs = build_network(dataclasses.replace(weights.config, **changes), weights.module)
+    old = weights.variables
+    if theirs != start.network:
+        return initialize(start.network, seed)
+    if not has_standard_head(old):
+        return old if weights.names == start.names else initialize(start.network, seed)
+    widths = [np.shape(old["params"]["head"][f"p{n}"]["kernel"])[2] for n in start.config.levels]
+    return {**old, "params": {**old["params"], "head": initialize_head(start.config, widths, seed)}}

@@ -2,13 +2,13 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tyro.conf import Positional
 
 import jdet
-from jdet.cli.program import keywords, print_json
-from jdet.report.tables import print_table
+from jdet.cli.program import print_json
+from jdet.report.tables import print_table, score_table
 
 if TYPE_CHECKING:
     from jdet.metrics import Scores
@@ -21,7 +21,7 @@ class Evaluate:
     model: Positional[Path]
     """A checkpoint folder or a YOLOv5 .pt."""
     data: Path
-    """A data.yaml or a dataset folder."""
+    """A data.yaml, a dataset folder or tfds:NAME."""
     split: str = "val"
     """train, val or test."""
     image_size: int | None = None
@@ -37,23 +37,15 @@ class Evaluate:
     json: bool = False
     """Print JSON."""
 
-    def run(self) -> None:
-        print_scores(jdet.evaluate(**keywords(self)), self.split, self.json)
+    def run(self, **stated: Any) -> None:
+        print_scores(jdet.evaluate(**stated), self.split, self.json)
 
 
 def print_scores(scores: "Scores", split: str, as_json: bool) -> None:
     """Print a table of the classes, or JSON."""
     if as_json:
         return print_json(dataclasses.asdict(scores))
-    boxes = sum(row.boxes for row in scores.per_class)
-    total = ("all", boxes, scores.precision, scores.recall, scores.map50, scores.map)
-    rows = [total, *map(dataclasses.astuple, scores.per_class)]
-    print_table(
-        f"{split} split, {scores.protocol} protocol; "
-        f"precision and recall at confidence {scores.confidence:.3f}",
-        ("Class", "Boxes", "Precision", "Recall", "mAP50", "mAP"),
-        ([*row[:2], *(f"{value:.3f}" for value in row[2:])] for row in rows),
-    )
+    print_table(*score_table(scores, split))
     sizes = (
         f"{size} {value:.3f}" for size, value in scores.map_by_size.items() if value is not None
     )

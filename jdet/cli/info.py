@@ -1,11 +1,12 @@
 """`jdet info`."""
 
 import dataclasses
+from typing import Any
 
 from tyro.conf import Positional
 
 import jdet
-from jdet.cli.program import keywords, print_json
+from jdet.cli.program import print_json
 from jdet.report.tables import print_table
 
 
@@ -22,8 +23,8 @@ class Info:
     json: bool = False
     """Print JSON."""
 
-    def run(self) -> None:
-        info = jdet.info(**keywords(self))
+    def run(self, **stated: Any) -> None:
+        info = jdet.info(**stated)
         if self.json:
             return print_json(dataclasses.asdict(info))
         print_table(

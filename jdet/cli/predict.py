@@ -1,27 +1,31 @@
 """`jdet predict`."""
 
 import collections
+import contextlib
 import dataclasses
+import sys
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional
 
 import jdet
-from jdet.cli.program import keywords, print_json
 from jdet.console import printable
 from jdet.errors import require
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predict:
-    """Detect objects in images."""
+    """Detect objects in images and videos."""
 
     model: Positional[Path]
     """A checkpoint folder or a YOLOv5 .pt."""
     source: Positional[list[Path]]
-    """Image files, or folders of them."""
+    """Images, videos, folders or globs."""
     out: Path | None = None
-    """Gets each image with its boxes drawn, and detections.json."""
+    """A folder for the results."""
+    save: tuple[str, ...] | None = None
+    """What --out gets: any of images, json, yolo, coco and csv. Default: images and json."""
     image_size: int | None = None
     """Default: the size that the model was trained at; 640 for a .pt."""
     tile: int | None = None
@@ -35,21 +39,24 @@ class Predict:
     int8: bool = False
     """Run in int8, calibrated on --data."""
     data: Path | None = None
-    """For --int8: a data.yaml or a dataset folder."""
+    """For --int8: a data.yaml, a dataset folder or tfds:NAME."""
     precision: str = "auto"
     """auto, float32 or bfloat16: the type of feature maps."""
     json: bool = False
     """Print JSON."""
 
-    def run(self) -> None:
-        predictions = jdet.predict(**keywords(self))
-        readable = [prediction for prediction in predictions if not prediction.error]
-        if self.json:
-            print_json([prediction.to_json() for prediction in predictions])
-        else:
-            for prediction in readable:
-                counts = collections.Counter(found.label for found in prediction.detections)
-                summary = ", ".join(f"{count} {label}" for label, count in counts.items())
-                print(printable(f"{prediction.image}: {summary or 'nothing found'}"))
-        skipped = len(predictions) - len(readable)
-        require(not skipped, f"{skipped} of {len(predictions)} images could not be read")
+    def run(self, **stated: Any) -> None:
+        from jdet.report.prediction_files import json_list
+
+        predictions, count, skipped = jdet.predict_each(**stated), 0, 0
+        with json_list(sys.stdout) if self.json else contextlib.nullcontext() as add:
+            for prediction in predictions:
+                count, skipped = count + 1, skipped + bool(prediction.error)
+                if add:
+                    add(prediction.to_json())
+                elif not prediction.error:
+                    counts = collections.Counter(found.label for found in prediction.detections)
+                    summary = ", ".join(f"{n} {label}" for label, n in counts.items())
+                    frame = "" if prediction.frame is None else f" frame {prediction.frame}"
+                    print(printable(f"{prediction.image}{frame}: {summary or 'nothing found'}"))
+        require(not skipped, f"{skipped} of {count} images could not be read")

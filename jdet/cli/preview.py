@@ -2,9 +2,9 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import jdet
-from jdet.cli.program import keywords
 from jdet.console import printable
 from jdet.options import PreviewOptions
 
@@ -14,10 +14,10 @@ class Preview(PreviewOptions):
     """Draw a batch of augmented training images with their boxes."""
 
     data: Path
-    """A data.yaml or a dataset folder."""
+    """A data.yaml, a dataset folder or tfds:NAME."""
     out: Path
     """A .jpg or .png file."""
 
-    def run(self) -> None:
-        jdet.preview(**keywords(self))
+    def run(self, **stated: Any) -> None:
+        jdet.preview(**stated)
         print(printable(self.out))

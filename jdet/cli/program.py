@@ -6,26 +6,35 @@ import io
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tyro
 
 import jdet
 from jdet.console import say
-from jdet.errors import JdetError
+from jdet.errors import Interrupted, JdetError
+
+_OUT_OF_MEMORY = (
+    "out of memory: try a lower --image-size or a smaller --model. In training, a lower "
+    "--micro-batch keeps the batch and resumes the same run; --batch-size and --crop also help"
+)
 
 
 def run_program(
-    name: str, options: Any, arguments: Sequence[str] | None, description: str | None = None
+    name: str,
+    options: Any,
+    arguments: Sequence[str] | None,
+    description: str | None = None,
+    run: Callable[[Any], object] = lambda command: command.run(),
 ) -> None:
-    """Parse the arguments into the `options` dataclass, and call its `run`."""
+    """Parse the arguments into the `options` dataclass, and run it."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = _parse(name, options, arguments, description)
         jdet.configure()
-        command.run()
+        run(command)
     except JdetError as error:
         _fail(str(error), 1)
     except BrokenPipeError:
@@ -33,16 +42,27 @@ def run_program(
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+        if isinstance(error, RuntimeError) and not re.search(
+            "RESOURCE_EXHAUSTED|Out of memory", str(error)
+        ):
             raise
-        _fail("out of memory: try a lower --batch-size or --image-size, or a smaller model", 1)
+        _fail(_OUT_OF_MEMORY, 1)
+    except Interrupted as stop:
+        say(str(stop))
+        sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         _fail("interrupted", 130)
 
 
-def keywords(command: Any) -> dict[str, Any]:
-    """A command's options as the keywords of its Python call."""
-    return {key: value for key, value in dataclasses.asdict(command).items() if key != "json"}
+def stated_options(command: Any, arguments: Sequence[str]) -> dict[str, Any]:
+    """The keywords of a command's Python call: what the user stated, so that it sets the rest."""
+    flags = {argument.partition("=")[0].replace("-", "_") for argument in arguments}
+    return {
+        field.name: value
+        for field in dataclasses.fields(command)
+        if field.name != "json"
+        and ((value := getattr(command, field.name)) != field.default or f"__{field.name}" in flags)
+    }
 
 
 def print_json(value: Any) -> None:

@@ -2,11 +2,11 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional
 
 import jdet
-from jdet.cli.program import keywords
 from jdet.cli.train import print_outcome
 from jdet.options import FineTuneOptions
 
@@ -14,20 +14,26 @@ from jdet.options import FineTuneOptions
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Subject:
     model: Positional[Path]
-    """A checkpoint folder or a YOLOv5 .pt, trained with --sparsity."""
+    """A checkpoint folder or a YOLOv5 .pt."""
     data: Path
-    """A data.yaml or a dataset folder."""
-    ratio: float
-    """The share of prunable channels to cut, smallest |γ| first."""
+    """A data.yaml, a dataset folder or tfds:NAME."""
     out: Path
-    """Gets best, last, results.csv and plan.txt."""
+    """Gets best, last, results.csv, plan.txt and report.html."""
+    keep_params: float | None = None
+    """A budget: the share of the parameters to keep, such as 0.3."""
+    keep_flops: float | None = None
+    """A budget: the share of the FLOPs to keep."""
+    ratio: float | None = None
+    """The paper's method, after --sparsity: the share of channels to cut, smallest |γ| first."""
+    report: bool = True
+    """Do not write report.html."""
     rank_bias: bool = False
-    """Rank channels by |γ| + |β|."""
+    """With --ratio, rank channels by |γ| + |β|."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prune(FineTuneOptions, _Subject):
-    """Cut a model's weakest channels, then fine-tune it."""
+    """Cut a model to a budget or by a ratio, then fine-tune it."""
 
-    def run(self) -> None:
-        print_outcome(jdet.prune(**keywords(self)))
+    def run(self, **stated: Any) -> None:
+        print_outcome(jdet.prune(**stated))

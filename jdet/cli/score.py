@@ -2,12 +2,12 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional
 
 import jdet
 from jdet.cli.evaluate import print_scores
-from jdet.cli.program import keywords
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class Score:
     detections: Positional[Path]
     """A COCO results file, or a folder with a file of YOLO or VisDrone rows for each image."""
     data: Path
-    """A data.yaml or a dataset folder."""
+    """A data.yaml, a dataset folder or tfds:NAME."""
     split: str = "val"
     """train, val or test."""
     protocol: str = "coco"
@@ -25,5 +25,5 @@ class Score:
     json: bool = False
     """Print JSON."""
 
-    def run(self) -> None:
-        print_scores(jdet.score(**keywords(self)), self.split, self.json)
+    def run(self, **stated: Any) -> None:
+        print_scores(jdet.score(**stated), self.split, self.json)

@@ -2,11 +2,11 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional
 
 import jdet
-from jdet.cli.program import keywords
 from jdet.console import printable
 
 
@@ -17,7 +17,7 @@ class Submit:
     model: Positional[Path]
     """A checkpoint folder or a YOLOv5 .pt."""
     data: Path
-    """A data.yaml or a dataset folder."""
+    """A data.yaml, a dataset folder or tfds:NAME."""
     out: Path
     """A .json file for COCO results, or a folder for VisDrone's text files."""
     split: str = "test"
@@ -29,5 +29,5 @@ class Submit:
     precision: str = "auto"
     """auto, float32 or bfloat16: the type of feature maps."""
 
-    def run(self) -> None:
-        print(printable(jdet.submit(**keywords(self))))
+    def run(self, **stated: Any) -> None:
+        print(printable(jdet.submit(**stated)))

@@ -2,10 +2,9 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jdet
-from jdet.cli.program import keywords
 from jdet.console import printable
 from jdet.options import TrainOptions
 
@@ -16,9 +15,9 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Subject:
     data: Path
-    """A data.yaml or a dataset folder."""
+    """A data.yaml, a dataset folder or tfds:NAME."""
     out: Path
-    """Gets best, last and results.csv. A run that is there resumes if its settings are the same."""
+    """Gets best, last, results.csv and report.html. A run with the same settings resumes."""
     model: str | None = None
     """A preset, such as yolov5n or hic-yolov5s. Default: that of the weights, or yolov5s."""
     weights: Path | None = None
@@ -27,14 +26,18 @@ class _Subject:
     """silu, mish, hardswish, leaky_relu, rrelu or relu. Default: that of the weights, or silu."""
     keep_anchors: bool = False
     """Do not refit anchors that can recall under 98% of the boxes."""
+    hyp: Path | None = None
+    """A YOLOv5 hyp.yaml. Options that are stated override it."""
+    report: bool = True
+    """Do not write report.html."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Train(TrainOptions, _Subject):
     """Train a detector."""
 
-    def run(self) -> None:
-        print_outcome(jdet.train(**keywords(self)))
+    def run(self, **stated: Any) -> None:
+        print_outcome(jdet.train(**stated))
 
 
 def print_outcome(run: "Run") -> None:

@@ -1,86 +1,108 @@
-"""Cleaning the boxes that a reader finds, and counting the repairs."""
+"""Collecting the boxes that a reader finds into a clean `Split`."""
 
-import collections
-from collections.abc import Callable, Iterable
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from jdet.console import say
+import numpy as np
+
 from jdet.data.dataset import Box, Split
-from jdet.data.images import upright_size
-from jdet.errors import JdetError, require
+from jdet.data.problems import FileError, Problem
+from jdet.data.survey import survey_images
+from jdet.errors import JdetError
+
+Rows = Iterable[tuple[int | str | None, Any]]
+"""Where each annotation is in its file, and its content."""
 
 _ROUNDING = 1e-3
 
 
-class Repairs:
-    """Counts what was dropped or mended, to show each kind once with its first place."""
+class Collector:
+    """Clips boxes, drops duplicates and those of no size, and records every problem."""
 
     def __init__(self) -> None:
-        self._places: dict[str, list[str]] = collections.defaultdict(list)
+        self.problems: list[Problem] = []
+        self._images: list[Path] = []
+        self._files: list[str | os.PathLike[str]] = []
+        self._sizes_wh: list[Sequence[int]] = []
+        self._boxes: list[Box] = []
+        self._places: list[int | str | None] = []
+        self._starts = [0]
 
-    def note(self, kind: str, place: object) -> None:
-        """Record one case."""
-        self._places[kind].append(str(place))
-
-    def show(self) -> None:
-        """Print a line for each kind."""
-        for kind, places in self._places.items():
-            say(f"{kind}: {len(places)} (first: {places[0]})")
-
-
-class ImageBoxes:
-    """Collects one image's boxes: clips them, and drops duplicates and those of no size."""
-
-    def __init__(self, repairs: Repairs, size_wh: tuple[int, int] = (1, 1)) -> None:
-        self._repairs, self._size_wh = repairs, size_wh
-        self._boxes: dict[Box, None] = {}
-
-    def add(self, place: str, box: Box) -> None:
-        """Add a box whose coordinates and area are in units of `size_wh`."""
-        width, height = self._size_wh
-        corners = (box.left / width, box.top / height, box.right / width, box.bottom / height)
-        left, top, right, bottom = (min(max(value, 0.0), 1.0) for value in corners)
-        area = None if box.area is None else box.area / (width * height)
-        box = Box(box.label, left, top, right, bottom, box.kind, area)
-        if right <= left or bottom <= top:
-            self._repairs.note("Boxes of no size, dropped", place)
-        elif box in self._boxes:
-            self._repairs.note("Duplicate rows, dropped", place)
-        else:
-            if min(corners) < -_ROUNDING or max(corners) > 1 + _ROUNDING:
-                self._repairs.note("Boxes past the image's edge, clipped", place)
-            self._boxes[box] = None
-
-    def rows(self) -> list[Box]:
-        """The boxes, in the order given."""
-        return list(self._boxes)
-
-
-def read_in_pixels(
-    images: Iterable[Path], annotate: Callable[[Path, tuple[int, int]], Iterable[tuple[str, Box]]]
-) -> Split:
-    """The split of the readable images. `annotate(image, size)` gives places and pixel boxes."""
-    repairs, found = Repairs(), {}
-    for image in images:
+    def add(
+        self,
+        image: Path,
+        file: str | os.PathLike[str],
+        rows: Rows,
+        parse: Callable[[Any], Box | None],
+        size_wh: Sequence[int] = (1, 1),
+    ) -> None:
+        """Add an image. `parse` gives a row's box in units of `size_wh`, or raises `JdetError`."""
         try:
-            size_wh = upright_size(image)
-        except JdetError as error:
-            say(f"Skipped: {error}")
-            continue
-        boxes = ImageBoxes(repairs, size_wh)
-        for place, box in annotate(image, size_wh):
-            boxes.add(place, box)
-        found[image] = boxes.rows()
-        if not found[image]:
-            repairs.note("Images without boxes, used as background", image)
-    repairs.show()
-    return Split.from_rows(list(found), list(found.values()))
+            for place, row in rows:
+                try:
+                    if (box := parse(row)) is not None:
+                        self._boxes.append(box)
+                        self._places.append(place)
+                except JdetError as error:
+                    self.problems.append(Problem(str(error), file, place, is_error=True))
+        except FileError as error:
+            self.problems.append(error.problem)
+        self._images.append(image)
+        self._files.append(file)
+        self._sizes_wh.append(size_wh)
+        self._starts.append(len(self._boxes))
 
+    def sizes(self, images: Sequence[Path]) -> dict[Path, tuple[int, int]]:
+        """The upright size of each readable image. The others are recorded as skipped."""
+        survey = survey_images(images)
+        self.problems += survey.problems
+        sizes = zip(images, survey.sizes_wh.tolist(), strict=True)
+        return {image: (width, height) for image, (width, height) in sizes if width}
 
-def require_stated_size(place: object, stated_wh: list[float], size_wh: tuple[int, int]) -> None:
-    """Refuse boxes that were drawn on an image of another size. A stated size of 0 says nothing."""
-    require(
-        not all(stated_wh) or tuple(stated_wh) == size_wh,
-        f"{place} is for an image of {stated_wh[0]:g}×{stated_wh[1]:g}, "
-        f"but the upright image is {size_wh[0]}×{size_wh[1]}: was it resized or rotated?",
-    )
+    def agrees(
+        self, stated_wh: Sequence[float], size_wh: tuple[int, int], file: Path, entry: str
+    ) -> bool:
+        """Whether boxes were drawn at the image's size; if not, it is recorded as skipped."""
+        if not all(stated_wh) or tuple(stated_wh) == size_wh:  # A stated size of 0 says nothing.
+            return True
+        sizes = "is {:g}×{:g}, but the upright image is {}×{}".format(*stated_wh, *size_wh)
+        message = "Images whose stated size is another (resized or rotated?), skipped"
+        self.problems.append(Problem(message, file, f"{entry} {sizes}"))
+        return False
+
+    def split(self) -> Split:
+        """All that was added."""
+        table = np.array(self._boxes, float).reshape(-1, len(Box._fields))
+        owner = np.repeat(np.arange(len(self._images)), np.diff(self._starts))
+        size_wh = np.array(self._sizes_wh, float).reshape(-1, 2)[owner]
+        corners = table[:, 1:5] / np.tile(size_wh, 2)
+        table[:, 1:5], table[:, 6] = corners.clip(0, 1) + 0.0, table[:, 6] / size_wh.prod(1)
+
+        narrow = table[:, 1:5].astype(np.float32)
+        has_size, is_first = (narrow[:, 2:] > narrow[:, :2]).all(1), np.zeros(len(table), bool)
+        rows = np.column_stack([owner, table])
+        is_first[np.unique(rows.view(f"V{rows.shape[1] * 8}"), return_index=True)[1]] = True
+        keep = has_size & is_first
+        findings = {
+            "Boxes of no size, dropped": ~has_size,
+            "Duplicate rows, dropped": has_size & ~is_first,
+            "Boxes past the image's edge, clipped": keep
+            & (np.abs(corners - 0.5) > 0.5 + _ROUNDING).any(1),
+        }
+        problems = [
+            Problem(message, self._files[owner[box]], self._places[box])
+            for message, is_found in findings.items()
+            for box in np.flatnonzero(is_found)
+        ]
+        starts = np.r_[0, keep.cumsum()][self._starts]
+        faulty = {problem.file for problem in self.problems if problem.is_error}
+        problems += [
+            Problem("Images without boxes, used as background", self._images[index])
+            for index in np.flatnonzero(np.diff(starts) == 0)
+            if self._files[index] not in faulty
+        ]
+        split = Split.from_table(self._images, table[keep], starts)
+        return dataclasses.replace(split, problems=(*problems, *self.problems))

@@ -74,13 +74,19 @@ class Batches:
         """What the batch of this step shows."""
         pool, slots = self._place(step)
         random = np.random.default_rng([self.seed, _PLAN, step])
-        progress = step / (self.epochs * self.steps_per_epoch)
+        progress = step / len(self)
         return draw_plan(self.data, pool, slots, self.augmentation, random, progress, self._shares)
 
     def host_inputs(self, step: int) -> tuple[Plan, Targets]:
         """All that the host sends to the devices for a step."""
         plan, boxes = self.plan(step)
         return self._local(plan), self._pad(boxes)
+
+    def __len__(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def __iter__(self) -> Iterator[tuple[Array, Targets]]:
+        return self.iterate(range(len(self)))
 
     def iterate(self, steps: range) -> Generator[tuple[Array, Targets], None, None]:
         """The batches of consecutive steps. The next pool loads while the present one is in use."""

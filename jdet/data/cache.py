@@ -1,10 +1,8 @@
 """Each image decoded and resized once, into a memory-mapped file."""
 
 import dataclasses
-import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +14,7 @@ from jdet.console import progress_bar, say
 from jdet.data.dataset import Split
 from jdet.data.images import Resized, load_image
 from jdet.errors import JdetError, require
-from jdet.runtime import cache_folder
+from jdet.storage import cache_folder, digest, mark_used, new_entry, stamp
 
 _FORMAT = 1
 _ENTRIES_FOR_A_FOLDER = 3  # Train, val and test may all be lists of files in one folder.
@@ -62,18 +60,14 @@ def decode_split(split: Split, image_size: int, zoom: int = 1) -> DecodedSplit:
     `zoom` is that of `load_image`. It changes the pixels, not the boxes.
     """
     parent = os.path.commonpath([path.absolute().parent for path in split.images])
-    home = cache_folder() / "images" / _digest(_FORMAT, image_size, zoom, parent)
-    folder = home / _digest([(path, _stamp(path)) for path in split.images])
+    home = cache_folder() / "images" / digest(_FORMAT, image_size, zoom, parent)
+    folder = home / digest([(path, stamp(path)) for path in split.images])
     try:
         squares, sizes, faults = _open(folder)
     except (OSError, ValueError, EOFError, KeyError, BadZipFile):  # It is missing, or damaged.
-        try:
-            _fill(folder, split.images, image_size, zoom)
-        except OSError as error:
-            raise JdetError(
-                f"cannot cache images ({error}): set JDET_CACHE to another folder"
-            ) from None
+        _fill(folder, split.images, image_size, zoom)
         squares, sizes, faults = _open(folder)
+    mark_used(folder)
     for fault in faults:
         say(f"Skipped: {fault}")
     rows = np.flatnonzero(sizes[:, 0])
@@ -82,48 +76,22 @@ def decode_split(split: Split, image_size: int, zoom: int = 1) -> DecodedSplit:
     return DecodedSplit(readable, sizes[rows, :2], sizes[rows, 2:], squares, rows)
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    """What changes when the file does."""
-    stat = path.stat() if path.exists() else None
-    return (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) if stat else ()
-
-
 def _open(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     with (folder / "index.npz").open("rb") as file, np.load(file) as index:
         return np.load(folder / "pixels.npy", mmap_mode="r"), index["sizes"], index["faults"]
 
 
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:24]
-
-
 def _fill(folder: Path, images: Sequence[Path], image_size: int, zoom: int) -> None:
-    """Write the entry under another name and rename it, so that no reader sees a part of it."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    entries = sorted(folder.parent.glob("[!.]*"), key=lambda entry: entry.stat().st_mtime)
-    for stale in (folder, *entries[: 1 - _ENTRIES_FOR_A_FOLDER]):
+    oldest_first = sorted(folder.parent.glob("[!.]*"), key=lambda entry: stamp(entry)[1:])
+    for stale in (folder, *oldest_first[: 1 - _ENTRIES_FOR_A_FOLDER]):
         shutil.rmtree(stale, ignore_errors=True)
     shape = (len(images), image_size, image_size, 3)
-    # Writing through a map onto a full disk kills the process, so ask first.
-    needed = int(np.prod(shape))
-    require(
-        shutil.disk_usage(folder.parent).free > needed,
-        f"the image cache needs {needed / 1e9:.1f} GB in {cache_folder()}: "
-        "free some space, or set JDET_CACHE to another folder",
-    )
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        entry = Path(scratch, "entry")
-        entry.mkdir()
+    with new_entry(folder, int(np.prod(shape))) as entry:
         squares = np.lib.format.open_memmap(entry / "pixels.npy", "w+", np.uint8, shape)
         sizes, faults = _decode_into(squares, images, zoom)
         squares.flush()
         del squares
         np.savez(entry / "index.npz", sizes=sizes, faults=np.array(faults, str))
-        try:
-            entry.rename(folder)
-        except OSError:
-            if not folder.exists():  # Otherwise another run has just made the same entry.
-                raise
 
 
 def _decode_into(

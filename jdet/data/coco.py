@@ -1,149 +1,184 @@
 """COCO JSON: the official layout, Roboflow's, or one file beside its images."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import os
 import re
-from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from jdet.boxes import Kind
-from jdet.console import say
-from jdet.data.annotations import read_in_pixels, require_stated_size
+from jdet.data.annotations import Collector
 from jdet.data.dataset import Box, Dataset, Split, split_named_in
 from jdet.data.images import find_images
 from jdet.data.parsing import class_name, numbers, read_json
+from jdet.data.problems import FileError, Problem
 from jdet.errors import JdetError, require
+from jdet.storage import remembered
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", ".")
 
 
+class _Outline(NamedTuple):
+    """A file's class names by id, less an unused parent category, and its images' names."""
+
+    categories: dict[Any, str]
+    images: list[str]
+
+
+class _Document:
+    """A JSON file that is parsed only when the cache lacks what is wanted of it."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.outline = remembered(self._outline, [file], "coco outline")
+
+    @functools.cached_property
+    def content(self) -> Any:
+        return read_json(self.file)
+
+    def _outline(self) -> _Outline | None:
+        content = self.content
+        if not (isinstance(content, dict) and {"images", "categories"} <= content.keys()):
+            return None
+        with _as_coco(self.file):
+            used = {annotation.get("category_id") for annotation in content.get("annotations", ())}
+            parents = {category.get("supercategory") for category in content["categories"]}
+            categories = {
+                category["id"]: class_name(category["name"])
+                for category in sorted(content["categories"], key=lambda category: category["id"])
+                if category["id"] in used
+                or category["name"] not in parents
+                or category["name"] == category.get("supercategory")
+            }
+            images = [entry["file_name"].replace("\\", "/") for entry in content["images"]]
+        return _Outline(categories, images)
+
+
+@contextlib.contextmanager
+def _as_coco(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError, JdetError) as error:
+        cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
+        raise FileError(f"is not valid COCO: {cause}", file) from None
+
+
 def read_coco(path: Path) -> Dataset | None:
     """The set of a JSON file, or of those in a folder or just under it; None if there is none."""
-    root = path if path.is_dir() else path.absolute().parent
-    files = [path] if path.is_file() else sorted([*root.glob("*.json"), *root.glob("*/*.json")])
+    root, pattern = path if path.is_dir() else path.absolute().parent, "*.[jJ][sS][oO][nN]"
+    files = sorted([*root.glob(pattern), *root.glob(f"*/{pattern}")]) if path.is_dir() else [path]
     if root.name == "annotations":
         root = root.parent
-    documents: dict[str, tuple[Path, Any]] = {}
+    documents: dict[str, _Document] = {}
+    outlines, problems = [], []
     for file in files:
         if file.name.startswith(_OTHER_TASKS):
             continue
         try:
-            content = read_json(file)
-        except JdetError as error:
+            document = _Document(file)
+        except FileError as error:
             if file == path or split_named_in(file.name) or re.search("annot|coco", file.name):
                 raise
-            say(f"Skipped: {error}")
+            problems.append(Problem("Other JSON files, skipped", file, error.problem.message))
             continue
-        if isinstance(content, dict) and {"images", "categories"} <= content.keys():
-            split = (
-                split_named_in(file.name) or split_named_in(file.absolute().parent.name) or "train"
-            )
+        if document.outline:
+            folder = file.absolute().parent.name
+            split = split_named_in(file.name) or split_named_in(folder) or "train"
             if split in documents:
-                raise JdetError(
-                    f"both {documents[split][0]} and {file} are {split} splits: move one"
-                )
-            documents[split] = (file, content)
+                other = documents[split].file
+                raise JdetError(f"both {other} and {file} are {split} splits: move one")
+            documents[split] = document
+            outlines.append(document.outline)
     require(
         documents or path.is_dir(), f"{path} is not a COCO file: it needs images and categories"
     )
     if not documents:
         return None
-    names = tuple(
-        dict.fromkeys(name for pair in documents.values() for name in _categories(*pair).values())
-    )
+    names = tuple(dict.fromkeys(name for each in outlines for name in each.categories.values()))
     readers = {
-        split: functools.partial(_read_split, *pair, root, names)
-        for split, pair in documents.items()
+        split: functools.partial(_indexed_split, document, outline, root, names)
+        for (split, document), outline in zip(documents.items(), outlines, strict=True)
     }
-    return Dataset(names, readers)
+    return Dataset(names, readers, tuple(problems))
 
 
-def _malformed(file: Path, error: Exception) -> JdetError:
-    cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
-    return JdetError(f"{file} is not valid COCO: {cause}")
-
-
-def _categories(file: Path, content: Any) -> dict[int, str]:
-    """Names by id, less a parent category that no annotation uses."""
-    try:
-        used = {annotation["category_id"] for annotation in content.get("annotations", ())}
-        parents = {category.get("supercategory") for category in content["categories"]}
-        return {
-            category["id"]: class_name(file, category["name"])
-            for category in sorted(content["categories"], key=lambda category: category["id"])
-            if category["id"] in used
-            or category["name"] not in parents
-            or category["name"] == category.get("supercategory")
-        }
-    except (AttributeError, KeyError, TypeError) as error:
-        raise _malformed(file, error) from None
-
-
-def _image_folder(file: Path, root: Path, example: str) -> Path:
+def _image_folder(file: Path, root: Path, names: list[str]) -> Path:
     """The folder that the file's names start from: its own, or else one named like its split."""
-    if (file.parent / example).exists():
+    # A few names are tried, since an image may be missing.
+    examples, split = (
+        [Path(name) for name in names[:: len(names) // 8 + 1]],
+        split_named_in(file.name),
+    )
+
+    def holds_some(folder: Path) -> bool:
+        return any(os.path.isfile(folder / example) for example in examples)  # noqa: PTH113
+
+    if holds_some(file.parent):
         return file.parent
-    folders = [
-        image.parents[len(Path(example).parts) - 1]
-        for image in find_images(root)
-        if image.parts[-len(Path(example).parts) :] == Path(example).parts
-    ]
-    named = [
-        folder for folder in folders if split_named_in(folder.name) == split_named_in(file.name)
-    ]
-    require(
-        len(named or folders) == 1,
-        f"{file}: found {len(folders)} images named {example} under {root}",
-    )
-    return (named or folders)[0]
+    near = [*root.glob("*/"), *root.glob("images/*/")]
+    folders = [folder for folder in near if split_named_in(folder.name) == split]
+    if not (folders := list(filter(holds_some, folders))):
+        above = {folder for image in find_images(root) for folder in image.parents}
+        folders = [folder for folder in above if folder.is_relative_to(root) and holds_some(folder)]
+    named = [folder for folder in folders if split_named_in(folder.name) == split] or folders
+    if len(named) != 1:
+        raise FileError(f"found {len(folders)} images named {examples[0]} under {root}", file)
+    return named[0]
 
 
-def _read_split(file: Path, content: Any, root: Path, names: tuple[str, ...]) -> Split:
-    categories = _categories(file, content)
-    labels = {category: names.index(name) for category, name in categories.items()}
+def _indexed_split(
+    document: _Document, outline: _Outline, root: Path, names: tuple[str, ...]
+) -> Split:
+    if not outline.images:
+        raise FileError("lists no images", document.file)
+    folder = _image_folder(document.file, root, outline.images)
+    images = [os.path.join(folder, name) for name in outline.images]  # noqa: PTH118
+    indices = {name: index for index, name in enumerate(names)}
+    labels = {category: indices[name] for category, name in outline.categories.items()}
+    read = functools.partial(_read_split, document, images, labels, len(names))
+    return remembered(read, [document.file, *images], "coco", names)
 
-    def annotate(image: Path, size_wh: tuple[int, int]) -> Iterator[tuple[str, Box]]:
-        entry = entries[image]
-        place = f"{file}: image {entry['id']}"
-        require_stated_size(
-            place, numbers(place, (entry.get(key, 0) for key in ("width", "height"))), size_wh
-        )
-        for annotation in annotations[entry["id"]]:
-            place = f"{file}: annotation {annotation.get('id', '')}"
-            require(annotation["category_id"] in labels, f"{place} has an unlisted category")
-            left, top, width, height = numbers(place, annotation["bbox"])
-            area, is_crowd = numbers(
-                place, (annotation.get(key) or 0 for key in ("area", "iscrowd"))
-            )
-            corners, kind = (
-                (left, top, left + width, top + height),
-                Kind.CROWD if is_crowd else Kind.OBJECT,
-            )
-            yield place, Box(labels[annotation["category_id"]], *corners, kind, area or None)
 
-    try:
-        require(content["images"], f"{file} lists no images")
-        relative = [PureWindowsPath(entry["file_name"]).as_posix() for entry in content["images"]]
-        folder = _image_folder(file, root, relative[0])
-        entries = dict(zip((folder / name for name in relative), content["images"], strict=True))
-        require(len(entries) == len(relative), f"{file} lists an image twice")
-        annotations: dict[Any, list[Any]] = collections.defaultdict(list)
-        for annotation in content.get("annotations", ()):
-            annotations[annotation["image_id"]].append(annotation)
+def _read_split(
+    document: _Document, images: list[str], labels: Mapping[Any, int], classes: int
+) -> Split:
+    file, content, collector = document.file, document.content, Collector()
+    parse, ids = functools.partial(_parse, labels), []
+    with _as_coco(file):
+        entries = dict(zip(map(Path, images), content["images"], strict=True))
+        require(len(entries) == len(images), "it lists an image twice")
         listed = {entry["id"] for entry in entries.values()}
-        require(len(listed) == len(entries), f"{file} gives two images the same id")
-        strays = annotations.keys() - listed
-        require(
-            not strays, f"{file} has annotations for {len(strays)} image ids that it does not list"
-        )
-        split = read_in_pixels(entries, annotate)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise _malformed(file, error) from None
-    ids = {label: category for category, label in labels.items()}
-    return dataclasses.replace(
-        split,
-        image_ids=tuple(entries[image]["id"] for image in split.images),
-        category_ids=tuple(map(ids.get, range(len(names)))),
-    )
+        require(len(listed) == len(entries), "it gives two images the same id")
+        annotations = collections.defaultdict(list)
+        for annotation in content.get("annotations", ()):
+            place = f"annotation {annotation.get('id', '')}"
+            annotations[annotation["image_id"]].append((place, annotation))
+        for stray in (rows for image, rows in annotations.items() if image not in listed):
+            message = "is for an image that the file does not list"
+            collector.problems += [Problem(message, file, place, True) for place, _ in stray]
+        for image, size_wh in collector.sizes(list(entries)).items():
+            entry = entries[image]
+            stated = numbers([entry.get("width") or 0, entry.get("height") or 0])
+            if collector.agrees(stated, size_wh, file, entry["file_name"]):
+                collector.add(image, file, annotations[entry["id"]], parse, size_wh)
+                ids.append(entry["id"])
+    del document.content  # It takes many times the memory of the split.
+    categories = {label: category for category, label in labels.items()}
+    category_ids = tuple(map(categories.get, range(classes)))
+    return dataclasses.replace(collector.split(), image_ids=tuple(ids), category_ids=category_ids)
+
+
+def _parse(labels: Mapping[Any, int], annotation: dict[str, Any]) -> Box:
+    category, box = annotation.get("category_id"), annotation.get("bbox")
+    if category not in labels:
+        raise JdetError("has no 'category_id'" if category is None else "has an unlisted category")
+    if not (isinstance(box, list) and len(box) == 4):
+        raise JdetError("is not valid COCO: it needs a bbox of four numbers")
+    extras = (annotation.get("area") or 0, annotation.get("iscrowd") or 0)
+    left, top, width, height, area, is_crowd = numbers([*box, *extras])
+    kind = Kind.CROWD if is_crowd else Kind.OBJECT
+    return Box(labels[category], left, top, left + width, top + height, kind, area or None)

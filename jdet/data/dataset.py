@@ -11,6 +11,7 @@ import chex
 import numpy as np
 
 from jdet.boxes import Kind, Truths, area
+from jdet.data.problems import Problem, announce
 from jdet.errors import require
 
 SPLIT_SPELLINGS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
@@ -48,6 +49,7 @@ class Split:
         starts: (images + 1,); image i owns boxes `starts[i]:starts[i + 1]`.
         image_ids: Each image's id in a COCO file.
         category_ids: Each class's id in that file; None for a class that it lacks.
+        problems: What its reader found wrong.
     """
 
     images: tuple[Path, ...]
@@ -58,6 +60,7 @@ class Split:
     starts: np.ndarray
     image_ids: tuple[int | str, ...] = ()
     category_ids: tuple[int | None, ...] = ()
+    problems: tuple[Problem, ...] = ()
 
     def __post_init__(self) -> None:
         chex.assert_shape(self.xyxy, (len(self.labels), 4))
@@ -68,10 +71,15 @@ class Split:
     def from_rows(cls, images: Sequence[Path], rows: Sequence[Sequence[Sequence[Any]]]) -> "Split":
         """Build a split from each image's `Box`es, or tuples of their first fields."""
         table = np.array([Box(*row) for image in rows for row in image], float).reshape(-1, 7)
+        return cls.from_table(images, table, np.cumsum([0, *map(len, rows)]))
+
+    @classmethod
+    def from_table(cls, images: Sequence[Path], table: np.ndarray, starts: np.ndarray) -> "Split":
+        """Build a split from a row of `Box` fields for each box. An area may be NaN."""
         xyxy = table[:, 1:5].astype(np.float32)
         areas = np.where(np.isnan(table[:, 6]), area(table[:, 1:5]), table[:, 6])
         labels, kinds = table[:, 0].astype(np.int32), table[:, 5].astype(np.int8)
-        return cls(tuple(images), xyxy, labels, kinds, areas, np.cumsum([0, *map(len, rows)]))
+        return cls(tuple(images), xyxy, labels, kinds, areas, starts)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -92,6 +100,7 @@ class Split:
             starts=starts,
             images=tuple(self.images[index] for index in images),
             image_ids=tuple(self.image_ids[index] for index in images if self.image_ids),
+            problems=(),
         )
 
     def objects(self) -> "Split":
@@ -122,10 +131,15 @@ class Split:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Class names, and a reader for each split. A split is read when first asked for."""
+    """Class names, and a reader for each split. A split is read when first asked for.
+
+    Attributes:
+        problems: Those that belong to no one split.
+    """
 
     names: tuple[str, ...]
     readers: Mapping[str, Callable[[], Split]]
+    problems: tuple[Problem, ...] = ()
     _read: dict[str, Split] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def split(self, name: str, labelled: bool = True) -> Split:
@@ -134,7 +148,10 @@ class Dataset:
             name in self.readers, f"the data has no {name!r} split, only {', '.join(self.readers)}"
         )
         if name not in self._read:
-            self._read[name] = self.readers[name]()
+            split = self.readers[name]()
+            announce([*(() if self._read else self.problems), *split.problems])
+            require(len(split), f"the {name} split has no usable image")
+            self._read[name] = split
         split = self._read[name]
         require(
             not labelled or (split.kinds == Kind.OBJECT).any(),

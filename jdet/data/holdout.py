@@ -26,7 +26,7 @@ def _divide(split: Split) -> tuple[Split, Split]:
     """Stratify by each image's rarest class, and keep identical files on one side."""
     copies = collections.defaultdict(list)
     for index, path in enumerate(split.images):
-        copies[hashlib.sha256(path.read_bytes()).digest()].append(index)
+        copies[hashlib.sha256(path.read_bytes() if path.is_file() else b"").digest()].append(index)
     require(len(copies) > 1, "the data has no val split, and too few images to make one")
     frequency = np.bincount(split.labels)
 

@@ -1,6 +1,7 @@
 """Finding image files, and turning them into upright RGB pixels of the size a network wants."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,25 +10,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from jdet.errors import JdetError, require
+from jdet.data.problems import FileError
+from jdet.errors import require
+from jdet.options import MAX_PIXELS
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
 FILL = 114
 """The grey that pads images."""
-_SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".mpo",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+IMAGE_SUFFIXES = (
+    ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp",
+)  # fmt: skip
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 _QUARTER_TURNS = (5, 6, 7, 8)
 
@@ -41,9 +34,14 @@ class Resized(NamedTuple):
 
 def find_images(path: Path) -> list[Path]:
     """The file itself, or the images anywhere under a folder, sorted. Hidden ones are left out."""
-    require(path.exists(), f"{path} does not exist")
+    return list(map(Path, find_files(path, IMAGE_SUFFIXES)))
+
+
+def find_files(path: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """`find_images` for any lower-case suffixes, as strings, which are quicker for large sets."""
+    require(os.path.exists(path), f"{path} does not exist")  # noqa: PTH110
     if not path.is_dir():
-        return [path]
+        return [str(path)]
     found, seen = [], set()
     for folder, subfolders, files in os.walk(path, followlinks=True):
         seen.add(Path(folder).resolve())
@@ -52,8 +50,9 @@ def find_images(path: Path) -> list[Path]:
             for name in subfolders
             if not name.startswith(".") and Path(folder, name).resolve() not in seen
         ]
-        found += [Path(folder, name) for name in files if not name.startswith(".")]
-    return sorted(file for file in found if file.suffix.lower() in _SUFFIXES)
+        names = (name for name in files if name.lower().endswith(suffixes) and name[0] != ".")
+        found += [f"{folder}{os.sep}{name}" for name in names]
+    return sorted(found, key=lambda file: file.replace(os.sep, "\0"))
 
 
 def load_image(source: ImageSource, long_side: int | None = None, zoom: int = 1) -> Resized:
@@ -85,10 +84,15 @@ def upright_size(path: Path) -> tuple[int, int]:
 @contextlib.contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=[name for name in _FORMATS if _can_open(name)]) as image:
+        require(Path(path).is_file(), "there is no such file")
+        with Image.open(path, formats=_formats()) as image:
+            require(
+                image.width * image.height <= MAX_PIXELS,
+                f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels",
+            )
             yield image
     except Exception as error:  # Each of Pillow's decoders has its own way to fail.
-        raise JdetError(f"cannot read the image {path}: {error}") from None
+        raise FileError(f"cannot read the image: {error}", path) from None
 
 
 def _turned(size: tuple[int, int], image: Image.Image) -> tuple[int, int]:
@@ -96,8 +100,9 @@ def _turned(size: tuple[int, int], image: Image.Image) -> tuple[int, int]:
     return (size[1], size[0]) if is_on_its_side else size
 
 
-def _can_open(format_name: str) -> bool:
-    return format_name in Image.registered_extensions().values()
+@functools.cache
+def _formats() -> list[str]:
+    return [name for name in _FORMATS if name in Image.registered_extensions().values()]
 
 
 def _resize(image: Image.Image, long_side: int | None, zoom: int, may_draft: bool) -> Resized:

@@ -1,53 +1,130 @@
-"""Text, numbers and names from annotation files, with errors that say where."""
+"""Text, numbers, names and documents from users' files, within limits, with errors that say why."""
 
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+from xml.parsers import expat
 
+import yaml
+
+from jdet.data.problems import FileError
 from jdet.errors import JdetError, require
+from jdet.options import MAX_CLASSES
+
+MAX_MEGABYTES = {"text": 256, "YAML": 2, "XML": 64, "JSON": 8000}
+MAX_XML_DEPTH = 100
+LINE = "jdet line"
+"""The attribute that holds an XML element's line. No document can use this name."""
 
 
-def read_text(path: Path) -> str:
+def _require_size(path: Path, kind: str) -> None:
+    if not path.is_file():  # Reading a pipe or a device might never end.
+        raise FileError("is not a file" if path.exists() else "does not exist", path)
+    if path.stat().st_size > MAX_MEGABYTES[kind] * 1e6:
+        raise FileError(f"is over the limit of {MAX_MEGABYTES[kind]:,} MB for {kind} files", path)
+
+
+def read_text(path: Path, kind: str = "text") -> str:
     """The file as UTF-8, with or without a byte-order mark."""
+    _require_size(path, kind)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise JdetError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-
-
-def class_name(place: object, text: Any) -> str:
-    """The name stripped, and with accents composed, so that one name is one class."""
-    require(isinstance(text, str | int) and str(text).strip(), f"{place}: a class has no name")
-    return unicodedata.normalize("NFC", str(text).strip())
-
-
-def numbers(place: str, fields: Iterable[Any]) -> list[float]:
-    """The fields as finite numbers, or an error that names the place and the field."""
-    values = []
-    for field in fields:
-        try:
-            values.append(float(field))
-        except (TypeError, ValueError, OverflowError):
-            values.append(math.nan)
-        require(math.isfinite(values[-1]), f"{place}: {str(field)[:40]!r} is not a number")
-    return values
-
-
-def number_rows(path: Path) -> Iterator[tuple[str, list[float]]]:
-    """The place and numbers of each row. Commas, semicolons or spaces separate them."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if fields := line.replace('"', "").strip(" \t,;"):
-            place = f"{path}:{number}"
-            yield place, numbers(place, re.split(r"\s*[,;]\s*|\s+", fields))
+        raise FileError("is not UTF-8 text: save it as UTF-8", path) from None
 
 
 def read_json(path: Path) -> Any:
     """The file's JSON value."""
     try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise JdetError(f"{path} is not valid JSON: {error}") from None
+        return json.loads(read_text(path, "JSON"))
+    except RecursionError:
+        raise FileError("is not valid JSON: it is nested too deeply", path) from None
+    except ValueError as error:
+        raise FileError(f"is not valid JSON: {error}", path, getattr(error, "lineno", 1)) from None
+
+
+def read_yaml(path: Path) -> Any:
+    """The file's strings, lists and maps. Nothing else is built, so `no` and `02146` stay text."""
+    try:
+        return yaml.load(read_text(path, "YAML"), yaml.BaseLoader)
+    except RecursionError:
+        raise FileError("is not valid YAML: it is nested too deeply", path) from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise FileError(f"is not valid YAML: {' '.join(str(error).split())}", path) from None
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    """The file's root. Each element has its `LINE`. Entities cannot be declared."""
+    _require_size(path, "XML")
+    parser, tree, depth = expat.ParserCreate(), ElementTree.TreeBuilder(), 0
+
+    def start(tag: str, _: object) -> None:
+        nonlocal depth
+        if (depth := depth + 1) > MAX_XML_DEPTH:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_XML_DEPTH}")
+        tree.start(tag.lower(), {LINE: str(parser.CurrentLineNumber)})
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        tree.end(tag.lower())
+
+    def refuse_entity(*_: object) -> None:
+        raise ValueError("it declares an entity")
+
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler, parser.EntityDeclHandler = tree.data, refuse_entity
+    try:
+        parser.Parse(path.read_bytes(), True)
+    except (expat.ExpatError, LookupError, ValueError) as error:
+        raise FileError(f"is not valid XML: {error}", path, parser.CurrentLineNumber) from None
+    return tree.close()
+
+
+def class_name(text: Any) -> str:
+    """The name stripped, and with accents composed, so that one name is one class."""
+    require(isinstance(text, str | int) and str(text).strip(), "a class has no name")
+    return unicodedata.normalize("NFC", str(text).strip())
+
+
+def class_names(path: Path, texts: Sequence[Any]) -> tuple[str, ...]:
+    """`class_name` of each name that a file lists."""
+    try:
+        require(
+            0 < len(texts) <= MAX_CLASSES, f"names {len(texts)} classes, not 1 to {MAX_CLASSES}"
+        )
+        return tuple(map(class_name, texts))
+    except JdetError as error:
+        raise FileError(str(error), path) from None
+
+
+def numbers(fields: Iterable[Any], place: object = None) -> list[float]:
+    """The fields as finite numbers, or an error that names the field."""
+    values = []
+    for field in fields:
+        try:
+            value = float(field)
+        except (TypeError, ValueError, OverflowError):
+            value = math.nan
+        if not math.isfinite(value):
+            shown = "a list" if isinstance(field, list | dict) else repr(str(field)[:40])
+            raise JdetError(f"{place}: " * (place is not None) + f"{shown} is not a number")
+        values.append(value)
+    return values
+
+
+def text_rows(path: Path) -> Iterator[tuple[int, str]]:
+    """The number and text of each line that holds more than separators, without quotes."""
+    for number, line in enumerate(read_text(path).replace('"', "").split("\n"), 1):
+        if text := line.strip(" \t,;"):
+            yield number, text
+
+
+def split_fields(row: str) -> list[str]:
+    """The fields between commas, semicolons or spaces."""
+    return re.split(r"\s*[,;]\s*|\s+", row)

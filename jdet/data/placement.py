@@ -59,6 +59,12 @@ def place(arrays: Any, mesh: Mesh, how: PartitionSpec) -> Any:
     )
 
 
+def place_beside(arrays: Any, images: Any) -> Any:
+    """Put arrays whole on every device that holds a part of these images."""
+    mesh = getattr(getattr(images, "sharding", None), "mesh", None)
+    return place(arrays, mesh, WHOLE) if mesh else jax.device_put(arrays)
+
+
 def place_shares(
     share_of: Callable[[int], np.ndarray], shape: tuple[int, ...], mesh: Mesh
 ) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jdet.boxes import Detections, xywh_to_xyxy
 from jdet.console import say
 from jdet.data.dataset import Split
-from jdet.data.parsing import number_rows, numbers, read_json
+from jdet.data.parsing import numbers, read_json, split_fields, text_rows
 from jdet.errors import JdetError, require, require_free
 
 Row = tuple[float, float, float, float, float, int]  # Corners, score, label.
@@ -86,7 +86,7 @@ def _coco_rows(path: Path, split: Split, classes: int) -> list[list[Row]]:
     for number, result in enumerate(results, 1):
         place = f"{path}: detection {number}"
         try:
-            left, top, width, height, score = numbers(place, [*result["bbox"], result["score"]])
+            left, top, width, height, score = numbers([*result["bbox"], result["score"]], place)
             image, category = result["image_id"], result["category_id"]
             require(image in rows, f"{place}: the split has no image {image!r}")
             require(category in labels, f"{place}: the data has no category {category!r}")
@@ -102,20 +102,24 @@ def _text_rows(folder: Path, split: Split, sizes_wh: np.ndarray, classes: int) -
     if strays := sorted(files.keys() - stems):
         say(f"Files for no image of the split, skipped: {len(strays)} (first: {files[strays[0]]})")
     return [
-        [_text_row(*row, size_wh, classes) for row in number_rows(files[stem])]
+        [
+            _text_row(f"{files[stem]}:{line}", text, size_wh, classes)
+            for line, text in text_rows(files[stem])
+        ]
         if stem in files
         else []
         for stem, size_wh in zip(stems, sizes_wh, strict=True)
     ]
 
 
-def _text_row(place: str, row: list[float], size_wh: np.ndarray, classes: int) -> Row:
+def _text_row(place: str, text: str, size_wh: np.ndarray, classes: int) -> Row:
+    row = numbers(split_fields(text), place)
     if len(row) == _VISDRONE_FIELDS:
         left, top, width, height, score, category = row[:6]
         label, (right, bottom) = category - 1, (left + width, top + height)
     else:
         require(
-            len(row) == _YOLO_FIELDS and max(row[1:]) <= 2,
+            len(row) == _YOLO_FIELDS and max(map(abs, row[1:])) <= 2,
             f"{place}: expected VisDrone's 8 numbers, or a YOLO row of fractions with a confidence",
         )
         label, score = row[0], row[5]

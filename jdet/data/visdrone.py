@@ -1,15 +1,16 @@
 """VisDrone2019-DET as published: a folder for each split, with `images` and `annotations`."""
 
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 
 from jdet.boxes import Kind
-from jdet.data.annotations import read_in_pixels
+from jdet.data.annotations import Collector
 from jdet.data.dataset import Box, Dataset, Split, split_named_in
 from jdet.data.images import find_images
-from jdet.data.parsing import number_rows
+from jdet.data.parsing import numbers, split_fields, text_rows
+from jdet.data.problems import Problem
 from jdet.errors import require
+from jdet.storage import remembered
 
 NAMES = (
     "pedestrian",
@@ -24,6 +25,7 @@ NAMES = (
     "motor",
 )
 _IGNORED_REGION, _OTHERS = 0, 11
+_ANNOTATIONS = "annotations/*.[tT][xX][tT]"
 
 
 def read_visdrone(root: Path) -> Dataset | None:
@@ -36,29 +38,42 @@ def read_visdrone(root: Path) -> Dataset | None:
         name = folder.resolve().name
         split = "test-challenge" if "challenge" in name else split_named_in(name) or "train"
         require(split not in readers, f"{root} holds two {split} splits")
-        readers[split] = functools.partial(_read_split, folder)
+        readers[split] = functools.partial(_indexed_split, folder)
     return Dataset(NAMES, readers)
 
 
 def _has_annotations(folder: Path) -> bool:
-    stems = {file.stem for file in folder.glob("annotations/*.txt")}
+    stems = {file.stem for file in folder.glob(_ANNOTATIONS)}
     return bool(stems) and any(image.stem in stems for image in find_images(folder / "images"))
 
 
-def _read_split(folder: Path) -> Split:
-    def annotate(image: Path, _: object) -> Iterator[tuple[str, Box]]:
-        file = folder / "annotations" / f"{image.stem}.txt"
-        for place, row in number_rows(file) if file.exists() else ():
-            require(len(row) in (6, 8), f"{place}: expected 8 numbers, but found {len(row)}")
-            require(all(value.is_integer() for value in row), f"{place}: expected whole numbers")
-            left, top, width, height, counts, category = row[:6]
-            require(
-                category in range(_OTHERS + 1), f"{place}: {category:g} is not a category, 0 to 11"
-            )
-            corners = (left, top, left + width, top + height)
-            if category == _IGNORED_REGION:
-                yield place, Box(0, *corners, Kind.REGION)
-            elif category != _OTHERS:
-                yield place, Box(int(category) - 1, *corners, Kind.OBJECT if counts else Kind.CROWD)
+def _indexed_split(folder: Path) -> Split:
+    images = find_images(folder / "images")
+    files = {file.stem: file for file in folder.glob(_ANNOTATIONS) if file.name[0] != "."}
+    return remembered(lambda: _read_split(images, files), [*images, *files.values()], "visdrone")
 
-    return read_in_pixels(find_images(folder / "images"), annotate)
+
+def _read_split(images: list[Path], files: dict[str, Path]) -> Split:
+    collector = Collector()
+    for image, size_wh in collector.sizes(images).items():
+        file = files.get(image.stem)
+        collector.add(image, file or image, text_rows(file) if file else (), _parse, size_wh)
+    for stem in sorted(files.keys() - {image.stem for image in images}):
+        collector.problems.append(
+            Problem("Annotation files without an image, skipped", files[stem])
+        )
+    return collector.split()
+
+
+def _parse(text: str) -> Box | None:
+    row = numbers(split_fields(text))
+    require(len(row) in (6, 8), f"expected 8 numbers, but found {len(row)}")
+    require(all(value.is_integer() for value in row), "expected whole numbers")
+    left, top, width, height, counts, category = row[:6]
+    require(0 <= category <= _OTHERS, f"{category:g} is not a category, 0 to 11")
+    corners = (left, top, left + width, top + height)
+    if category == _IGNORED_REGION:
+        return Box(0, *corners, Kind.REGION)
+    if category == _OTHERS:
+        return None
+    return Box(int(category) - 1, *corners, Kind.OBJECT if counts else Kind.CROWD)

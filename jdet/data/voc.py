@@ -2,88 +2,137 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import NamedTuple
 
 from jdet.boxes import Kind
-from jdet.console import say
-from jdet.data.annotations import read_in_pixels, require_stated_size
+from jdet.data.annotations import Collector
 from jdet.data.dataset import SPLIT_SPELLINGS, Box, Dataset, Split, split_named_in
-from jdet.data.images import find_images
-from jdet.data.parsing import class_name, numbers, read_text
+from jdet.data.images import IMAGE_SUFFIXES, find_files
+from jdet.data.parsing import LINE, class_name, numbers, read_text, read_xml
+from jdet.data.problems import FileError, Problem, announce
 from jdet.errors import JdetError, require
+from jdet.storage import remembered
 
-Annotated = dict[Path, tuple[Path, ElementTree.Element]]
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+class _Object(NamedTuple):
+    name: str
+    corners: list[str]
+    is_difficult: bool
+
+
+class _Document(NamedTuple):
+    file: Path
+    size_wh: list[float]
+    objects: list[tuple[int, _Object]]  # With their lines.
+
+
+Annotated = dict[Path, _Document]
 
 
 def read_voc(root: Path) -> Dataset | None:
     """The set under the folder; None if it has no VOC file. Classes are in alphabetical order."""
-    files = [file for file in sorted(root.rglob("*.[xX][mM][lL]")) if not file.name.startswith(".")]
-    documents = {file: tree for file in files if (tree := _parse(file)).tag == "annotation"}
-    if not documents:
+    files = find_files(root, (".xml", ".txt", *IMAGE_SUFFIXES))
+    if not any(file.lower().endswith(".xml") for file in files):
         return None
-    annotated = _pair(documents, find_images(root))
-    names = tuple(
-        sorted(
-            {
-                _name(file, item)
-                for file, tree in annotated.values()
-                for item in tree.findall("object")
-            }
-        )
-    )
-    splits = _listed_splits(root, annotated) or _splits_by_folder(root, annotated)
-    readers = {
-        name: functools.partial(_read_split, images, annotated, names)
-        for name, images in splits.items()
-    }
-    return Dataset(names, readers)
+    read = remembered(lambda: _read_all(root, list(map(Path, files))), files, "voc")
+    if read is None:
+        return None
+    names, splits, problems = read
+    readers = {name: functools.partial(splits.__getitem__, name) for name in splits}
+    return Dataset(names, readers, problems)
 
 
-def _parse(file: Path) -> ElementTree.Element:
+def _read_all(
+    root: Path, files: list[Path]
+) -> tuple[tuple[str, ...], dict[str, Split], tuple[Problem, ...]] | None:
+    documents, problems = [], []
+    for file in files:
+        try:
+            if file.suffix.lower() == ".xml" and (document := _read_document(file)):
+                documents.append(document)
+        except FileError as error:
+            problems.append(error.problem)
+    if not documents:
+        announce(problems)
+        return None
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    annotated = _pair(documents, images, problems)
+    found = {item.name for document in annotated.values() for _, item in document.objects}
+    names = tuple(sorted({class_name(name) for name in found if name.strip()}))
+    lists = [file for file in files if file.match("ImageSets/Main/*.txt")]
+    parts = _listed_splits(lists, annotated, problems) or _splits_by_folder(root, annotated)
+    require(parts, f"no annotation file under {root} has an image of the same name")
+    splits = {name: _read_split(part, annotated, names) for name, part in parts.items()}
+    return names, splits, tuple(problems)
+
+
+def _read_document(file: Path) -> _Document | None:
+    if (tree := read_xml(file)).tag != "annotation":
+        return None
     try:
-        return ElementTree.parse(file).getroot()
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise JdetError(f"{file} is not valid XML: {error}") from None
+        size_wh = numbers(tree.findtext(f"size/{side}") or 0 for side in ("width", "height"))
+    except JdetError as error:
+        raise FileError(f"size: {error}", file) from None
+    objects = [
+        (
+            int(item.attrib[LINE]),
+            _Object(
+                item.findtext("name", ""),
+                [item.findtext(f"bndbox/{key}", f"no {key}") for key in _CORNERS],
+                item.findtext("difficult", "").strip().lower() in ("1", "true"),
+            ),
+        )
+        for item in tree.findall("object")
+    ]
+    return _Document(file, size_wh, objects)
 
 
-def _name(file: Path, item: ElementTree.Element) -> str:
-    return class_name(file, item.findtext("name"))
-
-
-def _pair(documents: dict[Path, ElementTree.Element], images: Sequence[Path]) -> Annotated:
+def _pair(documents: list[_Document], images: list[Path], problems: list[Problem]) -> Annotated:
     """Pair by stem, since `<filename>` is often wrong. Of namesakes, the nearest image wins."""
     by_stem = collections.defaultdict(list)
     for image in images:
         if not image.parent.name.startswith("Segmentation"):
             by_stem[image.stem].append(image)
-    annotated, orphans = {}, []
-    for file, tree in documents.items():
+    annotated: Annotated = {}
+    for document in documents:
+        file = document.file
         ranked = sorted(
             (len(set(file.parts[:-1]) ^ set(image.parts[:-1])), image)
             for image in by_stem[file.stem]
         )
         if not ranked:
-            orphans.append(file)
-            continue
-        is_clear = len(ranked) == 1 or ranked[0][0] < ranked[1][0]
-        require(
-            is_clear and ranked[0][1] not in annotated, f"cannot tell which image {file} is for"
-        )
-        annotated[ranked[0][1]] = (file, tree)
-    if orphans:
-        say(f"Annotation files without an image, skipped: {len(orphans)} (first: {orphans[0]})")
-    if bare := sorted({image for group in by_stem.values() for image in group} - annotated.keys()):
-        say(f"Images without an annotation file, skipped: {len(bare)} (first: {bare[0]})")
+            problems.append(Problem("Annotation files without an image, skipped", file))
+        elif ranked[0][1] in annotated or (len(ranked) > 1 and ranked[0][0] == ranked[1][0]):
+            problems.append(Problem("cannot tell which image it is for", file, is_error=True))
+        else:
+            annotated[ranked[0][1]] = document
+    faulty = {Path(problem.file).stem for problem in problems if problem.is_error}
+    problems += [
+        Problem("Images without an annotation file, skipped", image)
+        for stem, namesakes in by_stem.items()
+        for image in namesakes
+        if image not in annotated and stem not in faulty
+    ]
     return annotated
 
 
-def _listed_splits(root: Path, annotated: Annotated) -> dict[str, list[Path]]:
+def _listed_splits(
+    lists: list[Path], annotated: Annotated, problems: list[Problem]
+) -> dict[str, list[Path]]:
+    known = {name for image in annotated for name in (image.stem, image.name)}
+
     def listed(*names: str) -> list[Path]:
-        lists = [file for name in names for file in root.rglob(f"ImageSets/Main/{name}.txt")]
-        stems = {line.strip() for file in lists for line in read_text(file).splitlines()}
-        return [image for image in annotated if {image.stem, image.name} & stems]
+        stems = set()
+        for file in (file for file in lists if file.stem in names):
+            for number, line in enumerate(read_text(file).split("\n"), 1):
+                stems.add(stem := line.strip())
+                if stem and stem not in known:
+                    problems.append(Problem("Listed images not found, skipped", file, number))
+        return [image for image in annotated if image.stem in stems or image.name in stems]
 
     splits = {split: listed(*spellings) for split, spellings in SPLIT_SPELLINGS.items()}
     if not splits["train"]:
@@ -94,34 +143,23 @@ def _listed_splits(root: Path, annotated: Annotated) -> dict[str, list[Path]]:
 
 def _splits_by_folder(root: Path, annotated: Annotated) -> dict[str, list[Path]]:
     splits = collections.defaultdict(list)
+    named = functools.cache(lambda folder: split_named_in(str(folder.relative_to(root))))
     for image in annotated:
-        splits[split_named_in(str(image.parent.relative_to(root))) or "train"].append(image)
+        splits[named(image.parent) or "train"].append(image)
     return splits
 
 
 def _read_split(images: Sequence[Path], annotated: Annotated, names: tuple[str, ...]) -> Split:
-    def annotate(image: Path, size_wh: tuple[int, int]) -> Iterator[tuple[str, Box]]:
-        file, tree = annotated[image]
-        stated = numbers(
-            str(file), (tree.findtext(f"size/{side}") or 0 for side in ("width", "height"))
-        )
-        require_stated_size(file, stated, size_wh)
-        for number, item in enumerate(tree.findall("object"), 1):
-            place = f"{file}: object {number}"
-            fields = (
-                item.findtext(f"bndbox/{key}", f"no {key}")
-                for key in ("xmin", "ymin", "xmax", "ymax")
-            )
-            x1, y1, x2, y2 = numbers(place, fields)
-            is_difficult = item.findtext("difficult", "").strip().lower() in ("1", "true")
-            corners = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
-            yield (
-                place,
-                Box(
-                    names.index(_name(file, item)),
-                    *corners,
-                    Kind.DIFFICULT if is_difficult else Kind.OBJECT,
-                ),
-            )
+    collector, labels = Collector(), {name: index for index, name in enumerate(names)}
 
-    return read_in_pixels(images, annotate)
+    def parse(item: _Object) -> Box:
+        x1, y1, x2, y2 = numbers(item.corners)
+        corners = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
+        kind = Kind.DIFFICULT if item.is_difficult else Kind.OBJECT
+        return Box(labels[class_name(item.name)], *corners, kind)
+
+    for image, size_wh in collector.sizes(images).items():
+        file, stated_wh, objects = annotated[image]
+        if collector.agrees(stated_wh, size_wh, file, "its size"):
+            collector.add(image, file, objects, parse, size_wh)
+    return collector.split()

@@ -1,55 +1,63 @@
 """YOLO datasets: `data.yaml`, the folder layouts, and which label file belongs to which image."""
 
+# Paths are strings here, since `Path` is too slow for a hundred thousand files.
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH118, PTH122, PTH208
+
 import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from jdet.data.annotations import Repairs
+from jdet.data.annotations import Collector
 from jdet.data.dataset import SPLIT_SPELLINGS, Dataset, Split
-from jdet.data.images import find_images
-from jdet.data.parsing import class_name, read_text
-from jdet.data.yolo_labels import read_labels
+from jdet.data.images import IMAGE_SUFFIXES, find_files
+from jdet.data.parsing import class_names, read_text, read_yaml, text_rows
+from jdet.data.problems import FileError, Problem
+from jdet.data.yolo_labels import parse_row
 from jdet.errors import JdetError, require
+from jdet.options import MAX_CLASSES
+from jdet.storage import remembered
 
 _UNSET: tuple[object, ...] = (None, "", "null", "~", [])
 _NAMES_FILE = "classes.txt"
-_MAX_CLASSES = 100_000
+
+
+def is_description(file: Path) -> bool:
+    """Whether a YAML file describes a dataset, or was meant to: a folder may hold others."""
+    try:
+        content = read_yaml(file)
+    except FileError:
+        return not file.name.startswith(".")
+    return file.stem == "data" or (isinstance(content, dict) and bool({"names", "nc"} & {*content}))
 
 
 def read_yolo(path: Path) -> Dataset:
     """Read a `data.yaml`, a folder that holds one, or a folder of images with a `classes.txt`."""
-    if path.is_file():
+    if not path.is_dir():
         return _from_yaml(path)
-    found = sorted([*path.glob("*.yaml"), *path.glob("*.yml")])
+    found = sorted(filter(is_description, path.glob("*.[yY]*[mM][lL]")))
     descriptions = [file for file in found if file.stem == "data"] or found
     require(len(descriptions) < 2, f"{path} holds several YAML files: give the one to use")
     return _from_yaml(descriptions[0]) if descriptions else _from_folder(path)
 
 
 def _from_yaml(path: Path) -> Dataset:
-    try:
-        # BaseLoader builds only strings, lists and maps, so `no` and `02146` stay names.
-        content = yaml.load(read_text(path), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise JdetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    content = read_yaml(path)
     require(isinstance(content, dict), f"{path} is not a data.yaml: expected train, val and names")
     require("kpt_shape" not in content, f"{path} describes keypoints; jdet reads boxes")
     root = content.get("path", "")
     require(isinstance(root, str), f"{path}: path must be a folder")
     # A set that was moved often keeps a stale `path`.
     stated = path.parent / _portable(root)
-    root = stated if stated.is_dir() else path.parent
+    root = stated if os.path.isdir(stated) else path.parent
     names = _names(content, path)
     readers = {}
     for split, spellings in SPLIT_SPELLINGS.items():
         if keys := [key for key in spellings if content.get(key) not in _UNSET]:
             entries = content[keys[0]] if isinstance(content[keys[0]], list) else [content[keys[0]]]
             require(all(isinstance(e, str) for e in entries), f"{path}: {split} must list paths")
-            readers[split] = functools.partial(_read_split, entries, root, names)
+            readers[split] = functools.partial(_indexed_split, entries, root, names)
     require(readers, f"{path} names no train, val or test images")
     return Dataset(names, readers)
 
@@ -59,20 +67,22 @@ def _from_folder(root: Path) -> Dataset:
     if names_file is None:
         raise JdetError(f"{root} holds neither a data.yaml nor a {_NAMES_FILE} to name the classes")
     lines = read_text(names_file).strip().splitlines()
-    names = _checked(lines, names_file)
+    names = class_names(names_file, lines)
     readers = {}
     for split, spellings in SPLIT_SPELLINGS.items():
         places = [place for name in spellings for place in (f"images/{name}", name)]
         if existing := [place for place in places if (root / place).is_dir()]:
-            readers[split] = functools.partial(_read_split, existing[:1], root, names)
-    return Dataset(names, readers or {"train": functools.partial(_read_split, ["."], root, names)})
+            readers[split] = functools.partial(_indexed_split, existing[:1], root, names)
+    return Dataset(
+        names, readers or {"train": functools.partial(_indexed_split, ["."], root, names)}
+    )
 
 
 def _names(content: dict[str, Any], path: Path) -> tuple[str, ...]:
     names, count = content.get("names"), content.get("nc")
     if count is not None:
         is_count = isinstance(count, str) and count.isdecimal() and len(count) < 10
-        require(is_count and int(count) <= _MAX_CLASSES, f"{path}: nc is not a number of classes")
+        require(is_count and int(count) <= MAX_CLASSES, f"{path}: nc is not a number of classes")
     if names in _UNSET and count is not None:
         names = [str(index) for index in range(int(count))]
     if isinstance(names, dict):
@@ -84,34 +94,35 @@ def _names(content: dict[str, Any], path: Path) -> tuple[str, ...]:
     require(
         count is None or int(count) == len(names), f"{path}: nc is {count}, with {len(names)} names"
     )
-    return _checked(names, path)
-
-
-def _checked(names: list[Any], path: Path) -> tuple[str, ...]:
-    require(names, f"{path} names no class")
-    return tuple(class_name(path, name) for name in names)
+    return class_names(path, names)
 
 
 def _portable(entry: str) -> str:
-    return os.path.expanduser(entry.strip().replace("\\", "/"))  # noqa: PTH111
+    return os.path.expanduser(entry.strip().replace("\\", "/").replace("\0", "?"))
 
 
-def _locate(entry: str, *folders: Path) -> Path:
+def _locate(entry: str, *folders: Path) -> str | None:
     """The entry's first match under the folders. Roboflow writes a `../` too many."""
     entry = _portable(entry)
-    places = [folder / path for path in (entry, entry.removeprefix("../")) for folder in folders]
-    for place in places:
-        if place.exists():
-            return Path(os.path.abspath(place))  # noqa: PTH100  Links must stay beside their labels.
-    raise JdetError(f"{places[0]} does not exist")
+    for relative in (entry, entry.removeprefix("../")):
+        for folder in folders:
+            if os.path.exists(place := os.path.join(folder, relative)):
+                return os.path.abspath(place)  # Not resolved: links must stay beside their labels.
+    return None
 
 
-def _images(entry: str, root: Path) -> list[Path]:
-    place = _locate(entry, root)
-    if place.is_file() and place.suffix.lower() == ".txt":
-        lines = read_text(place).splitlines()
-        return [_locate(line, place.parent, root) for line in lines if line.strip()]
-    return find_images(place)
+def _images(entry: str, root: Path, problems: list[Problem]) -> Iterator[str]:
+    if (found := _locate(entry, root)) is None:
+        raise JdetError(f"{root / _portable(entry)} does not exist")
+    place = Path(found)
+    if not (place.is_file() and place.suffix.lower() == ".txt"):
+        yield from find_files(place, IMAGE_SUFFIXES)
+        return
+    for number, line in text_rows(place):
+        if image := _locate(line, place.parent, root):
+            yield image
+        else:
+            problems.append(Problem(f"{line[:200]} does not exist", place, number, is_error=True))
 
 
 def _label_folders(folder: Path) -> Iterator[Path]:
@@ -124,28 +135,43 @@ def _label_folders(folder: Path) -> Iterator[Path]:
     yield folder
 
 
-def _label_files(folder: Path) -> dict[str, Path]:
+def _label_files(folder: str) -> dict[str, str]:
     """The label files for a folder of images, by stem."""
-    for candidate in _label_folders(folder):
-        files = sorted(candidate.glob("*.[tT][xX][tT]"))
-        if labels := {file.stem: file for file in files if file.name != _NAMES_FILE}:
-            return labels
+    for place in map(str, filter(Path.is_dir, _label_folders(Path(folder)))):
+        names = (name for name in sorted(os.listdir(place)) if name.lower().endswith(".txt"))
+        visible = [name for name in names if name != _NAMES_FILE and not name.startswith(".")]
+        if visible:
+            return {name[:-4]: f"{place}{os.sep}{name}" for name in visible}
     return {}
 
 
-def _read_split(entries: Sequence[str], root: Path, names: Sequence[str]) -> Split:
-    images = list(dict.fromkeys(image for entry in entries for image in _images(entry, root)))
-    require(images, f"no images in {root / entries[0]}")
-    files = {folder: _label_files(folder) for folder in {image.parent for image in images}}
-    repairs, rows = Repairs(), []
+def _indexed_split(entries: Sequence[str], root: Path, names: Sequence[str]) -> Split:
+    missing: list[Problem] = []
+    images = list(
+        dict.fromkeys(file for entry in entries for file in _images(entry, root, missing))
+    )
+    require(images or missing, f"no images in {root / entries[0]}")
+    folders = {image.rpartition(os.sep)[0] + os.sep for image in images}
+    labels = {folder: _label_files(folder) for folder in sorted(folders)}
+    files = [file for by_stem in labels.values() for file in by_stem.values()]
+    read = functools.partial(_read_split, images, labels, names, missing)
+    return remembered(read, [*files, *labels], "yolo", images, names, missing)
+
+
+def _read_split(
+    images: list[str],
+    labels: dict[str, dict[str, str]],
+    names: Sequence[str],
+    missing: list[Problem],
+) -> Split:
+    collector, parse = Collector(), functools.partial(parse_row, names)
+    collector.problems += missing
     for image in images:
-        file = files[image.parent].get(image.stem)
-        rows.append(read_labels(file, names, repairs) if file else [])
-        if not rows[-1]:
-            repairs.note("Images without boxes, used as background", image)
-    for folder, labels in sorted(files.items()):
-        stems = {file.stem for file in folder.iterdir() if file.suffix.lower() != ".txt"}
-        for stem in sorted(labels.keys() - stems):
-            repairs.note("Label files without an image, skipped", labels[stem])
-    repairs.show()
-    return Split.from_rows(images, rows)
+        folder, _, name = image.rpartition(os.sep)
+        file = labels[folder + os.sep].get(os.path.splitext(name)[0])
+        collector.add(Path(image), file or image, text_rows(Path(file)) if file else (), parse)
+    for folder, files in labels.items():
+        others = (name for name in os.listdir(folder) if not name.lower().endswith(".txt"))
+        for stem in sorted(files.keys() - {os.path.splitext(name)[0] for name in others}):
+            collector.problems.append(Problem("Label files without an image, skipped", files[stem]))
+    return collector.split()

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import flax.linen as nn
 import jax
 import numpy as np
 from jax import Array
@@ -13,15 +14,17 @@ from jdet.boxes import Detections
 from jdet.console import say
 from jdet.data.images import FILL, ImageSource, Resized, letterbox, load_image
 from jdet.errors import require
-from jdet.inference.folding import fold
+from jdet.inference.folding import fold, pad_widths
 from jdet.inference.int8 import InputRange, calibrate
 from jdet.inference.nms import Kept, Suppression, suppress
-from jdet.models import ModelConfig, YOLOv5, decode
-from jdet.models.transfer import match_classes, select_classes
-from jdet.models.variables import LeafPath, Variables
-from jdet.nn import Execution, executing
+from jdet.models import ModelConfig, decode
+from jdet.models.custom import build_network, takes_config
+from jdet.models.transfer import has_standard_head, match_classes, select_classes
+from jdet.models.variables import LeafPath, Variables, example_images
+from jdet.nn import ConvBlock, Execution, executing
 from jdet.options import STRIDE, require_image_size
 from jdet.runtime import compile_tuned, resolve_precision
+from jdet.tracing.layers import output_shapes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +35,7 @@ class Detector:
         names: The name of each class.
         image_size: The size that it was trained at, to which images are scaled by default.
         int8_ranges: Set by `quantized`. They are not saved with the model.
+        module: The user's own network, if it is not `YOLOv5`.
     """
 
     config: ModelConfig
@@ -39,15 +43,16 @@ class Detector:
     names: tuple[str, ...]
     image_size: int = 640
     int8_ranges: Mapping[LeafPath, InputRange] | None = None
+    module: nn.Module | None = None
 
     def __post_init__(self) -> None:
         require(len(self.names) == self.config.classes, "each class needs one name")
         require_image_size(self.image_size)
 
     @property
-    def network(self) -> YOLOv5:
+    def network(self) -> nn.Module:
         """The Flax module that the variables belong to."""
-        return YOLOv5(self.config)
+        return build_network(self.config, self.module)
 
     def __call__(
         self,
@@ -77,13 +82,11 @@ class Detector:
             height, width = fitting_canvas(image.pixels.shape[:2], margin)
             offsets.append(letterbox(image.pixels, canvas[:height, :width]))
         dtype, device = resolve_precision(precision), jax.local_devices()[0]
-        if dtype not in self._folded:
-            self._folded[dtype] = jax.device_put(
-                fold(self.variables, dtype, self.int8_ranges), device
-            )
+        if dtype not in self._on_device:
+            self._on_device[dtype] = jax.device_put(self.folded(dtype), device)
         with executing(Execution(dtype=dtype)):
-            inputs = (self._folded[dtype], jax.device_put(batch, device))
-            pending = _compiled_detect()(*inputs, self.config, suppression)
+            inputs = (self._on_device[dtype], jax.device_put(batch, device))
+            pending = _compiled_detect()(*inputs, self.network, self.config, suppression)
 
         def collect() -> list[Detections]:
             kept = zip(*jax.device_get(pending), strict=True)
@@ -91,12 +94,20 @@ class Detector:
 
         return collect
 
+    def folded(self, dtype: str = "float32") -> Variables:
+        """The variables as inference wants them. `network` runs these too."""
+        blocks = None
+        if self.module is not None:  # Its other layers may have any names.
+            calls = output_shapes(ConvBlock, self.network, self.variables, example_images())
+            blocks = {path for path, _ in calls}
+        return fold(self._padded, dtype, self.int8_ranges, blocks)
+
     def quantized(self, images: Sequence[Resized]) -> "Detector":
         """The same model in int8, calibrated on images like those that it will see."""
         squares = np.full((len(images), 1, self.image_size, self.image_size, 3), FILL, np.uint8)
         for image, square in zip(images, squares, strict=True):
             letterbox(image.pixels, square[0])
-        ranges = calibrate(self.network, self.variables, squares)
+        ranges = calibrate(self.network, self._padded, squares)
         return dataclasses.replace(self, int8_ranges=ranges)
 
     def with_image_size(self, image_size: int | None) -> "Detector":
@@ -107,6 +118,8 @@ class Detector:
 
     def for_classes(self, names: Sequence[str]) -> "Detector":
         """The same model, detecting just these classes and numbering them in this order."""
+        if tuple(names) == self.names:
+            return self
         classes = match_classes(names, self.names)
         missing = [name for name, index in zip(names, classes, strict=True) if index < 0]
         numbers = tuple(map(str, range(len(self.names))))
@@ -117,13 +130,21 @@ class Detector:
             not missing,
             f"the model has no class named {_some(missing)}; its classes are {_some(self.names)}",
         )
+        require(
+            takes_config(self.module) and has_standard_head(self.variables),
+            f"this network's classes are fixed: the data's must be {_some(self.names)}, in order",
+        )
         config = dataclasses.replace(self.config, classes=len(names))
         variables = select_classes(self.variables, self.config, classes)
         return dataclasses.replace(self, config=config, variables=variables, names=tuple(names))
 
     @functools.cached_property
-    def _folded(self) -> dict[str, Variables]:
-        """On the device, for each float type that has been asked for."""
+    def _padded(self) -> Variables:
+        return pad_widths(self.network, self.variables)
+
+    @functools.cached_property
+    def _on_device(self) -> dict[str, Variables]:
+        """The folded variables, for each float type that has been asked for."""
         return {}
 
 
@@ -145,14 +166,18 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _detect(
-    variables: Variables, images: Array, config: ModelConfig, settings: Suppression
+    variables: Variables,
+    images: Array,
+    network: nn.Module,
+    config: ModelConfig,
+    settings: Suppression,
 ) -> Kept:
-    return suppress(decode(YOLOv5(config).apply(variables, images / 255), config), settings)  # type: ignore[arg-type]
+    return suppress(decode(network.apply(variables, images / 255), config), settings)  # type: ignore[arg-type]
 
 
 @functools.cache
 def _compiled_detect() -> Callable[..., Kept]:
-    return compile_tuned(_detect, is_brief=True, static_argnums=(2, 3))
+    return compile_tuned(_detect, is_brief=True, static_argnums=(2, 3, 4))
 
 
 def _to_original(kept: tuple[np.ndarray, ...], image: Resized, offset: np.ndarray) -> Detections:

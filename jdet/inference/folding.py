@@ -1,38 +1,64 @@
 """Variables rearranged for inference. The unchanged network runs them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jdet.inference.int8 import InputRange, quantize_block
-from jdet.models.variables import LeafPath, Variables
+from jdet.models.variables import LeafPath, Variables, example_images
 from jdet.nn.normalization import EPSILON
+from jdet.options import WIDTH_STEP
+from jdet.tracing import channel_graph
+
+_NORM = (("params", "scale"), ("params", "bias"), ("batch_stats", "mean"), ("batch_stats", "var"))
 
 
 def fold(
-    variables: Variables, dtype: str, ranges: Mapping[LeafPath, InputRange] | None = None
+    variables: Variables,
+    dtype: str,
+    ranges: Mapping[LeafPath, InputRange] | None = None,
+    blocks: Collection[LeafPath] | None = None,
 ) -> Variables:
     """Multiply each conv block's normalisation into its kernel, which becomes `dtype`.
 
     Args:
         ranges: The blocks to run in int8, with what `calibrate` saw of their inputs.
+        blocks: The paths of the conv blocks. Default: whatever has a layer called "bn".
     """
+    flat: dict[LeafPath, Any] = flatten_dict(variables)
+    if blocks is None:
+        blocks = [path[1:-2] for path in flat if path[-2:] == ("bn", "mean")]
+    for block in blocks:
+        scale, bias, mean, variance = (
+            np.asarray(flat.pop((collection, *block, "bn", name))) for collection, name in _NORM
+        )
+        gain = scale / np.sqrt(variance + EPSILON)
+        kernel = np.asarray(flat["params", *block, "conv", "kernel"]) * gain
+        shift = bias - mean * gain
+        if ranges and block in ranges:
+            folded = quantize_block(kernel, shift, ranges[block])
+        else:
+            folded = {"conv": {"kernel": kernel.astype(jnp.dtype(dtype))}, "bn": {"shift": shift}}
+        flat |= {("params", *block, *path): leaf for path, leaf in flatten_dict(folded).items()}
+    return unflatten_dict(flat)
 
-    def visit(path: LeafPath, params: Any, statistics: Any) -> Any:
-        if not isinstance(params, Mapping):
-            return params
-        if "bn" not in statistics:
-            return {
-                name: visit((*path, name), child, statistics.get(name, {}))
-                for name, child in params.items()
-            }
-        gain = np.asarray(params["bn"]["scale"]) / np.sqrt(statistics["bn"]["var"] + EPSILON)
-        kernel = np.asarray(params["conv"]["kernel"]) * gain
-        shift = np.asarray(params["bn"]["bias"]) - np.asarray(statistics["bn"]["mean"]) * gain
-        if ranges and path in ranges:
-            return quantize_block(kernel, shift, ranges[path])
-        return {"conv": {"kernel": kernel.astype(jnp.dtype(dtype))}, "bn": {"shift": shift}}
 
-    return {"params": visit((), variables["params"], variables["batch_stats"])}
+def pad_widths(network: nn.Module, variables: Variables) -> Variables:
+    """The same function, with channels of zeros that fill each width up to a multiple of 8."""
+    flat = flatten_dict(variables)
+    if not any(len(flat[path]) % WIDTH_STEP for path in flat if path[-2:] == ("bn", "scale")):
+        return variables
+    graph = channel_graph(network, variables, example_images())
+    zeros_after = np.zeros(graph.count, int)
+    for group in graph.groups:
+        if not group.frozen:
+            zeros_after[group.channels[-1]] = -len(group.channels) % WIDTH_STEP
+    for path, axes in graph.axes.items():
+        for axis, channels in enumerate(axes):
+            places = np.repeat(np.arange(len(channels)) + 1, zeros_after[channels])
+            flat[path] = np.insert(np.asarray(flat[path]), places, 0, axis)
+    return unflatten_dict(flat)

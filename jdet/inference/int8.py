@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from jdet.models.variables import LeafPath, Variables
-from jdet.nn import PLAIN, Conv, executing
+from jdet.nn import Conv
 from jdet.runtime import compile_tuned
+from jdet.tracing.layers import visiting
 
 _MIN_FAN_IN, _MIN_WIDTH = 128, 17
 _TINY = 1e-8
@@ -38,19 +39,13 @@ def calibrate(
     def observe(variables: Variables, images: Array) -> dict[LeafPath, Any]:
         seen = {}
 
-        def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            layer = context.module
-            if (
-                isinstance(layer, Conv)
-                and layer.name == "conv"
-                and context.method_name == "__call__"
-            ):
-                pixels = args[0].reshape(-1, args[0].shape[-1])
-                if _gains_by_int8(layer.get_variable("params", "kernel")):
-                    seen[layer.path[:-1]] = (pixels.min(0), pixels.max(0), pixels.mean(0))
-            return call(*args, **kwargs)
+        def watch(layer: Conv, x: Array, run: Callable[[], Array]) -> Array:
+            if layer.name == "conv" and _gains_by_int8(layer.get_variable("params", "kernel")):
+                pixels = x.reshape(-1, x.shape[-1])
+                seen[layer.path[:-1]] = (pixels.min(0), pixels.max(0), pixels.mean(0))
+            return run()
 
-        with executing(PLAIN), nn.intercept_methods(watch):
+        with visiting(Conv, watch):
             network.apply(variables, images / 255)
         return seen
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import json
 import os
@@ -10,17 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 
 from jdet.errors import JdetError, require
 from jdet.inference import Detector
 from jdet.models import ModelConfig
-from jdet.models.variables import fingerprint
+from jdet.models.variables import fingerprint, fits
 
 FORMAT = 1
 DESCRIPTION = "checkpoint.json"
 _VARIABLES, _TRAINING = "variables", "training"
+_OVERHEAD_BYTES = 1 << 20
 
 
 class Progress(NamedTuple):
@@ -42,6 +45,8 @@ def save(
         "image_size": detector.image_size,
         "fingerprint": fingerprint(trees[_VARIABLES]),
     }
+    if detector.module is not None:
+        description["module"] = type(detector.module).__name__
     if progress:
         # As one array: Orbax's cost is mostly for each leaf, and this is written every epoch.
         data = b"".join(leaf.tobytes() for leaf in progress.leaves) or b"\0"  # Never empty.
@@ -49,7 +54,8 @@ def save(
         layout = [[leaf.dtype.name, leaf.shape] for leaf in progress.leaves]
         description[_TRAINING] = {"record": progress.record, "layout": json.dumps(layout)}
 
-    with _replacing(Path(path), description) as partial:
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees))
+    with _replacing(Path(path), description, size) as partial:
         for name, tree in trees.items():
             _checkpointer().save(partial / name, tree)
 
@@ -57,13 +63,14 @@ def save(
 def copy_model(source: Path, path: Path) -> None:
     """Copy a checkpoint without its run's state, which is quicker than saving the model again."""
     description = {key: value for key, value in _describe(source).items() if key != _TRAINING}
-    with _replacing(path, description) as partial:
+    size = sum(file.stat().st_size for file in (source / _VARIABLES).rglob("*"))
+    with _replacing(path, description, size) as partial:
         shutil.copytree(source / _VARIABLES, partial / _VARIABLES)
 
 
 @contextlib.contextmanager
-def _replacing(path: Path, description: dict[str, Any]) -> Iterator[Path]:
-    """Gives a folder to fill with arrays, then describes it and moves it to `path`."""
+def _replacing(path: Path, description: dict[str, Any], size: int) -> Iterator[Path]:
+    """Gives a folder to fill with `size` bytes, then describes it and moves it to `path`."""
     path = path.absolute()
     require(
         not path.exists() or (path / DESCRIPTION).is_file() or not any(path.iterdir()),
@@ -71,12 +78,17 @@ def _replacing(path: Path, description: dict[str, Any]) -> Iterator[Path]:
     )
     partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    files = sorted(file for file in partial.rglob("*") if file.is_file())
-    description["files"] = {file.relative_to(partial).as_posix(): _digest(file) for file in files}
-    description["checksum"] = _checksum(description)
-    (partial / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
+    try:
+        partial.mkdir(parents=True)
+        # Asked first, because Orbax answers a full disk with pages of tracebacks.
+        if shutil.disk_usage(partial).free < size + _OVERHEAD_BYTES:
+            raise OSError(errno.ENOSPC, f"the disk is full, and it needs {size / 1e6 + 1:.0f} MB")
+        yield partial
+        _seal(partial, description)
+    except (OSError, ValueError) as error:  # Orbax's store reports a failed write as the second.
+        shutil.rmtree(partial, ignore_errors=True)
+        cause = getattr(error, "strerror", None) or str(error).split(" [")[0]
+        raise JdetError(f"cannot save {path}: {cause}. What was saved before is whole") from None
     if path.exists():
         shutil.rmtree(previous, ignore_errors=True)
         path.rename(previous)
@@ -84,18 +96,38 @@ def _replacing(path: Path, description: dict[str, Any]) -> Iterator[Path]:
     shutil.rmtree(previous, ignore_errors=True)
 
 
+def _seal(folder: Path, description: dict[str, Any]) -> None:
+    """Describe the folder's files, and see that a power cut cannot lose any."""
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    description["files"] = {file.relative_to(folder).as_posix(): _digest(file) for file in files}
+    description["checksum"] = _checksum(description)
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
+    for file in (*files, folder / DESCRIPTION):
+        with file.open("ab") as stream:
+            os.fsync(stream)
+
+
 def locate(path: Path) -> Path | None:
     """The checkpoint at `path`, or its forerunner if a save was cut off between its two renames."""
     return next((place for place in (path, _sibling(path, "previous")) if place.exists()), None)
 
 
-def load_checkpoint(path: Path) -> Detector:
-    """The model in a checkpoint folder."""
+def load_checkpoint(path: Path, module: nn.Module | None = None) -> Detector:
+    """The model in a checkpoint folder. `module` is used if the network is a user's own."""
     description = _describe(path)
-    config, names = ModelConfig(**description["config"]), tuple(description["names"])
-    return Detector(
-        config, _restore(path, description, _VARIABLES), names, description["image_size"]
+    own = description.get("module")
+    require(
+        module is not None or not own,
+        f"{path} holds a network of your own ({own}): open it in Python, with "
+        "jdet.load(path, model=module)",
     )
+    config, names = ModelConfig(**description["config"]), tuple(description["names"])
+    variables = _restore(path, description, _VARIABLES)
+    detector = Detector(config, variables, names, description["image_size"])
+    if own:
+        detector = dataclasses.replace(detector, module=module)
+        require(fits(detector.network, variables), f"{path} holds a {own} that is not this module")
+    return detector
 
 
 def holds_same_variables(path: Path, other: Path) -> bool:
@@ -152,7 +184,7 @@ def _describe(path: Path) -> dict[str, Any]:
     try:
         description = json.loads((path / DESCRIPTION).read_bytes())
         version = int(description["format"])
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
         raise _damaged(path, f"{DESCRIPTION} cannot be read") from None
     require(
         version <= FORMAT,

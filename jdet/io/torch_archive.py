@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import io
 import math
 import pickle
+import pickletools
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import numpy as np
 from jdet.errors import JdetError, require
 
 MAX_UNPACKED_BYTES = 8 << 30
+_MAX_PICKLE_BYTES = 16 << 20
 _STORAGE_TYPES = {
     "HalfStorage": "<f2", "FloatStorage": "<f4", "DoubleStorage": "<f8", "LongStorage": "<i8",
     "IntStorage": "<i4", "ByteStorage": "u1", "BoolStorage": "?",
@@ -49,7 +52,7 @@ def read_torch_archive(path: Path) -> Any:
             pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             require(pickles, "it holds no data.pkl")
             return _Unpickler(archive, pickles[0]).load()
-    except OSError:
+    except PermissionError:
         raise
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise JdetError(
@@ -68,7 +71,14 @@ def _tensor(storage: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any)
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        super().__init__(archive.open(name))
+        size = archive.getinfo(name).file_size
+        require(
+            size <= _MAX_PICKLE_BYTES, f"its structure takes over {_MAX_PICKLE_BYTES >> 20} MiB"
+        )
+        # Unpickling would allocate whatever a length or an index in the memo claims.
+        for operation, index, _ in pickletools.genops(content := archive.read(name)):
+            require("PUT" not in operation.name or int(index or 0) <= size, "an index is too large")
+        super().__init__(io.BytesIO(content))
         folder = name.removesuffix("data.pkl")
         self._read = functools.cache(lambda key: archive.read(f"{folder}data/{key}"))
 

@@ -1,5 +1,6 @@
 """A PyTorch YOLOv5 checkpoint as a `Detector`."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ _LAYERS = {
 }  # fmt: skip
 _WIRING = {12: [-1, 6], 16: [-1, 4], 19: [-1, 14], 22: [-1, 10], 24: [17, 20, 23]}
 _DETECT = 24
+_MAX_MODULES, _MAX_VALUES = 20_000, 2 * 10**9
 _PARTS = {
     "main": "cv1", "bypass": "cv2", "merge": "cv3", "pointwise": "cv1", "spatial": "cv2",
     "kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var",
@@ -50,7 +52,7 @@ def import_yolov5(path: Path) -> Detector:
         return _convert(saved)
     except JdetError as error:
         raise JdetError(f"cannot import {path}: {error}") from None
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise JdetError(f"cannot import {path}: it is not a standard YOLOv5 checkpoint") from None
 
 
@@ -70,15 +72,19 @@ def torch_key(path: tuple[str, ...], version: str = "v6.0") -> str:
 def _convert(saved: Any) -> Detector:
     model: Any = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else saved
     require(isinstance(model, Inert), "it holds no model; a bare state dict names no architecture")
-    modules = dict(_modules(model, ""))
+    found = list(itertools.islice(_modules(model, ""), _MAX_MODULES))
+    require(len(found) < _MAX_MODULES, f"it has over {_MAX_MODULES:,} layers")
+    modules = dict(found)
     kinds = {name: type(module).__name__ for name, module in modules.items() if name}
     _refuse_other_models(model, modules, kinds)
     tensors = {
-        f"{name}.{key}": tensor.astype(np.float32)
+        f"{name}.{key}": tensor
         for name, module in modules.items()
         for key, tensor in (module.state["_parameters"] | module.state["_buffers"]).items()
         if tensor is not None
     }
+    require(sum(t.size for t in tensors.values()) <= _MAX_VALUES, "it has too many parameters")
+    tensors = {key: tensor.astype(np.float32) for key, tensor in tensors.items()}
     activations = {_ACTIVATIONS[kind] for kind in kinds.values() if kind in _ACTIVATIONS}
     require(len(activations) == 1, "its blocks do not share one activation")
     description, classes = model.state["yaml"], int(modules[f"model.{_DETECT}"].state["nc"])

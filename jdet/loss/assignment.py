@@ -32,7 +32,13 @@ class Positives(NamedTuple):
     valid: Array
 
 
-def assign(targets: Targets, anchors_wh: Array, stride: int, grid: tuple[int, int]) -> Positives:
+def assign(
+    targets: Targets,
+    anchors_wh: Array,
+    stride: int,
+    grid: tuple[int, int],
+    max_ratio: float = MAX_ANCHOR_RATIO,
+) -> Positives:
     """Pair boxes with the anchors (in cells) that fit them, in up to three cells of one level."""
     valid = jnp.asarray(targets.valid)
     # Padding becomes a unit box, since one of no size has NaN gradients even where it is masked.
@@ -41,7 +47,7 @@ def assign(targets: Targets, anchors_wh: Array, stride: int, grid: tuple[int, in
     extent = jnp.asarray([grid[::-1]], jnp.float32)
 
     ratio = size[:, None] / anchors_wh[None]
-    fits = valid[:, None] & (jnp.maximum(ratio, 1 / ratio).max(-1) < MAX_ANCHOR_RATIO)
+    fits = valid[:, None] & (jnp.maximum(ratio, 1 / ratio).max(-1) < max_ratio)
     from_edges = jnp.concatenate([centre, extent - centre], -1)
     leans = (from_edges % 1 < 0.5) & (from_edges > 1)
     uses_cell = jnp.concatenate([jnp.ones_like(leans[:, :1]), leans], -1)

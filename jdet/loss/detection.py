@@ -10,27 +10,32 @@ from jax import Array
 from optax import sigmoid_binary_cross_entropy
 
 from jdet.boxes import complete_iou
-from jdet.loss.assignment import Targets, assign
+from jdet.loss.assignment import MAX_ANCHOR_RATIO, Targets, assign
 from jdet.models.config import BOX_FIELDS, ModelConfig
 from jdet.models.head import decode_box
 
-_OBJECTNESS_BALANCE = {2: (4.0, 1.0), 3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}
+_OBJECTNESS_BALANCE = {1: (4.0,), 2: (4.0, 1.0), 3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}
+_FOCAL_ALPHA = 0.25
 
 
 class Gains(NamedTuple):
-    """The weights of the three terms."""
+    """The weights of the three terms, and the settings within them that `TrainOptions` explains."""
 
     box: float = 0.05
     objectness: float = 1.0
     classes: float = 0.5
+    objectness_positive_weight: float = 1.0
+    class_positive_weight: float = 1.0
+    focal_gamma: float = 0.0
+    anchor_ratio: float = MAX_ANCHOR_RATIO
 
     def scaled(self, config: ModelConfig, image_size: int) -> "Gains":
         """Gains stated for three levels, 80 classes and 640 px, adjusted to another setting."""
         levels = 3 / len(config.levels)
-        return Gains(
-            self.box * levels,
-            self.objectness * levels * (image_size / 640) ** 2,
-            self.classes * levels * config.classes / 80,
+        return self._replace(
+            box=self.box * levels,
+            objectness=self.objectness * levels * (image_size / 640) ** 2,
+            classes=self.classes * levels * config.classes / 80,
         )
 
 
@@ -48,13 +53,28 @@ def detection_loss(
         logits, config.strides, config.anchors, _OBJECTNESS_BALANCE[len(logits)], strict=True
     )
     for level, stride, anchors, balance in levels:
-        level_terms = _level_terms(level, targets, jnp.asarray(anchors) / stride, stride)
+        level_terms = _level_terms(level, targets, jnp.asarray(anchors) / stride, stride, gains)
         terms += level_terms * jnp.asarray([gains.box, gains.objectness * balance, gains.classes])
     return terms.sum() * len(logits[0]), terms
 
 
-def _level_terms(logits: Array, targets: Targets, anchors_wh: Array, stride: int) -> Array:
-    positives = assign(targets, anchors_wh, stride, (logits.shape[1], logits.shape[2]))
+def _cross_entropy(logits: Array, wanted: Array, positive_weight: float, gamma: float) -> Array:
+    """Binary cross-entropy; with a `gamma`, the focal loss (Lin et al., 2017)."""
+    errors = sigmoid_binary_cross_entropy(logits, wanted)
+    if positive_weight != 1:
+        errors += (positive_weight - 1) * wanted * jax.nn.softplus(-logits)
+    if gamma:
+        miss = wanted + jax.nn.sigmoid(logits) * (1 - 2 * wanted)
+        balance = wanted * _FOCAL_ALPHA + (1 - wanted) * (1 - _FOCAL_ALPHA)
+        errors *= balance * jnp.maximum(miss, 1e-12) ** gamma
+    return errors
+
+
+def _level_terms(
+    logits: Array, targets: Targets, anchors_wh: Array, stride: int, gains: Gains
+) -> Array:
+    grid = (logits.shape[1], logits.shape[2])
+    positives = assign(targets, anchors_wh, stride, grid, gains.anchor_ratio)
     predicted = logits[positives.place]
 
     def mean_over_positives(values: Array) -> Array:
@@ -66,12 +86,16 @@ def _level_terms(logits: Array, targets: Targets, anchors_wh: Array, stride: int
     # Where two boxes share an anchor and a cell, the larger overlap is the target.
     quality = jnp.where(positives.valid, jax.lax.stop_gradient(overlap), 0)
     objectness = jnp.zeros(logits.shape[:4]).at[positives.place].max(quality)
-    objectness_loss = sigmoid_binary_cross_entropy(logits[..., 4], objectness).mean()
+    objectness_loss = _cross_entropy(
+        logits[..., 4], objectness, gains.objectness_positive_weight, gains.focal_gamma
+    ).mean()
 
     classes = logits.shape[-1] - BOX_FIELDS
     class_loss = jnp.zeros(())
     if classes > 1:
         wanted = jax.nn.one_hot(positives.label, classes)
-        errors = sigmoid_binary_cross_entropy(predicted[:, BOX_FIELDS:], wanted)
+        errors = _cross_entropy(
+            predicted[:, BOX_FIELDS:], wanted, gains.class_positive_weight, gains.focal_gamma
+        )
         class_loss = mean_over_positives(errors.mean(-1))
     return jnp.stack([mean_over_positives(1 - overlap), objectness_loss, class_loss])

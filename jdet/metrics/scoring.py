@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
@@ -50,6 +51,13 @@ class Scores:
         return 0.1 * self.map50 + 0.9 * self.map
 
 
+class Curves(NamedTuple):
+    """At IoU 0.5: a row for each of `per_class`, and a column for each confidence from 0 to 1."""
+
+    precision: np.ndarray
+    recall: np.ndarray
+
+
 def score(
     images: Iterable[tuple[Detections, Truths]],
     names: Sequence[str],
@@ -57,6 +65,13 @@ def score(
     by_size: bool = True,
 ) -> Scores:
     """Score each image's detections against its truths."""
+    return score_with_curves(images, names, protocol, by_size)[0]
+
+
+def score_with_curves(
+    images: Iterable[tuple[Detections, Truths]], names: Sequence[str], protocol: str, by_size: bool
+) -> tuple[Scores, Curves]:
+    """`score`, and the curves that precision and recall were read from."""
     require_choice("protocol", protocol, PROTOCOLS)
     rules, sizes = PROTOCOLS[protocol], tuple(SIZES) if by_size else ("all",)
     judged = [judge(found, truths, rules, sizes) for found, truths in images]
@@ -69,12 +84,14 @@ def score(
     )
     assert whole is not None
     map_by_size = {
-        size: part.map if part else None for size, part in zip(sizes[1:], parts, strict=True)
+        size: part[0].map if part else None for size, part in zip(sizes[1:], parts, strict=True)
     }
-    return dataclasses.replace(whole, map_by_size=map_by_size)
+    return dataclasses.replace(whole[0], map_by_size=map_by_size), whole[1]
 
 
-def _summarize(images: Sequence[Verdicts], names: Sequence[str], protocol: str) -> Scores:
+def _summarize(
+    images: Sequence[Verdicts], names: Sequence[str], protocol: str
+) -> tuple[Scores, Curves]:
     rules = PROTOCOLS[protocol]
     scores, labels, right, wrong, true_labels = map(np.concatenate, zip(*images, strict=True))
     order = np.lexsort((-scores, labels))
@@ -100,7 +117,8 @@ def _summarize(images: Sequence[Verdicts], names: Sequence[str], protocol: str) 
     )
     mean_precision, mean_recall, map50, mean_ap = np.average(table, 0, weights).tolist()
     confidence = float(_CONFIDENCES[peak])
-    return Scores(protocol, map50, mean_ap, mean_precision, mean_recall, confidence, per_class)
+    summary = Scores(protocol, map50, mean_ap, mean_precision, mean_recall, confidence, per_class)
+    return summary, Curves(precision, recall)
 
 
 def _curves(

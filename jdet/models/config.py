@@ -7,6 +7,7 @@ from typing import Any
 
 from jdet.errors import require, require_choice
 from jdet.nn import ACTIVATIONS
+from jdet.options import MAX_CLASSES
 
 Anchors = tuple[tuple[tuple[float, float], ...], ...]
 
@@ -62,12 +63,13 @@ class ModelConfig:
             f"the {self.neck} neck has four levels",
         )
         require(self.classes >= 1, f"a model needs at least one class, not {self.classes}")
+        require(self.classes <= MAX_CLASSES, f"a model has at most {MAX_CLASSES:,} classes")
         require(0 < self.depth <= 8 and 0 < self.width <= 8, "depth and width must be in (0, 8]")
         levels = self.levels
         require(
-            len(levels) > 1
+            len(levels) > 0
             and levels == tuple(n for n in range(2, 6) if levels[0] <= n <= levels[-1]),
-            f"levels must be two or more consecutive numbers from 2 to 5, not {levels}",
+            f"levels must be consecutive numbers from 2 to 5, not {levels}",
         )
         require(len(anchors) == len(levels), "each level needs its own anchors")
 

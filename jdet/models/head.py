@@ -60,5 +60,5 @@ def decode(logits: Sequence[Array], config: ModelConfig) -> Array:
         cell = jnp.stack(jnp.meshgrid(jnp.arange(level.shape[3]), jnp.arange(level.shape[2])), -1)
         centre = (offset + cell[None, None]) * stride
         rows = jnp.concatenate([centre, size, jax.nn.sigmoid(level[..., 4:])], -1)
-        decoded.append(rows.reshape(len(level), -1, level.shape[-1]))
+        decoded.append(rows.reshape(level.shape[0], -1, level.shape[-1]))
     return jnp.concatenate(decoded, 1)

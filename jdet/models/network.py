@@ -81,7 +81,8 @@ class Neck(nn.Module):
             return c3(jnp.concatenate(inputs, -1), train)
 
         steps = list(itertools.pairwise(config.levels))
-        x, skips, outputs = features[config.levels[-1]], {}, {}
+        x, skips = features[config.levels[-1]], {}
+        outputs = {config.levels[-1]: x}
         for lower, upper in reversed(steps):
             lateral = block(f"lateral_p{upper}", lower, x)
             skips[upper] = x if config.neck == "hic-authors" else lateral

@@ -48,7 +48,7 @@ def transfer(
     _convert_stem(old, new)
     blocks = collections.defaultdict(list)
     for path in new:
-        if path[1] != "head":
+        if not _is_in_head(path):
             in_block = path[-2] in ("conv", "bn")
             blocks["/".join(path[1 : -2 if in_block else -1])].append(path)
     carried = [
@@ -59,11 +59,8 @@ def transfer(
     new |= {path: old[path] for block in carried for path in blocks[block]}
 
     matches = match_classes(target_names, source_names)
-    heads = [
-        level
-        for level in target["params"]["head"]
-        if _carry_head(old, new, level, matches, len(source_names))
-    ]
+    levels = dict.fromkeys(path[2] for path in new if _is_in_head(path))
+    heads = [level for level in levels if _carry_head(old, new, level, matches, len(source_names))]
     classes = [name for name, match in zip(target_names, matches, strict=True) if match >= 0]
     fresh = [block for block in blocks if block not in carried]
     return Transfer(unflatten_dict(new), carried, fresh, heads, classes if heads else [])
@@ -86,10 +83,19 @@ def select_classes(variables: Variables, config: ModelConfig, classes: np.ndarra
     """The variables with a head for just these classes, in this order."""
     flat = flatten_dict(variables)
     for path, leaf in flat.items():
-        if path[1] == "head":
+        if _is_in_head(path):
             rows = _by_anchor(leaf, config.classes)[..., _fields(classes)]
             flat[path] = rows.reshape(*leaf.shape[:-1], -1)
     return unflatten_dict(flat)
+
+
+def has_standard_head(variables: Variables) -> bool:
+    """Whether the network ends in a `Head` named "head", whose classes can be changed."""
+    return any(map(_is_in_head, flatten_dict(variables)))
+
+
+def _is_in_head(path: LeafPath) -> bool:
+    return len(path) == 4 and path[1] == "head" and path[2] in ("p2", "p3", "p4", "p5")
 
 
 def _by_anchor(leaf: np.ndarray, classes: int) -> np.ndarray:
@@ -119,6 +125,8 @@ def _carry_head(old: Flat, new: Flat, level: str, matches: np.ndarray, old_class
 
 def _convert_stem(old: Flat, new: Flat) -> None:
     """A 6×6 stem and a Focus stem hold the same numbers in another order."""
+    if _STEM not in old or _STEM not in new:
+        return
     if old[_STEM].shape == new[_STEM].shape or old[_STEM].size != new[_STEM].size:
         return
     order = np.asarray(stem_to_focus_kernel(np.arange(108).reshape(6, 6, 3, 1))).ravel()  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import FlaxError
 from flax.traverse_util import flatten_dict
 
 from jdet.models.config import ModelConfig
@@ -19,6 +20,8 @@ from jdet.nn import PLAIN, executing
 Variables = Mapping[str, Any]
 """Flax's nested dictionary, with the collections "params" and "batch_stats"."""
 LeafPath = tuple[str, ...]
+RANDOM_STREAMS = ("rrelu", "dropout")
+"""Those that a network may draw from in training."""
 
 
 def example_images(size: int = 64) -> jax.ShapeDtypeStruct:
@@ -26,15 +29,19 @@ def example_images(size: int = 64) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
 
 
-def variable_shapes(config: ModelConfig) -> Variables:
+def _as_module(network: ModelConfig | nn.Module) -> nn.Module:
+    return YOLOv5(network) if isinstance(network, ModelConfig) else network
+
+
+def variable_shapes(network: ModelConfig | nn.Module) -> Variables:
     """The shapes of a fresh network's variables, without making them."""
     with executing(PLAIN):
-        return jax.eval_shape(YOLOv5(config).init, jax.random.key(0), example_images())
+        return jax.eval_shape(_as_module(network).init, jax.random.key(0), example_images())
 
 
-def initialize(config: ModelConfig, seed: int = 0) -> Variables:
+def initialize(network: ModelConfig | nn.Module, seed: int = 0) -> Variables:
     """Fresh variables, as NumPy arrays."""
-    return _initialize(YOLOv5(config), np.zeros(example_images().shape, np.float32), seed)
+    return _initialize(_as_module(network), np.zeros(example_images().shape, np.float32), seed)
 
 
 def initialize_head(config: ModelConfig, widths: Sequence[int], seed: int = 0) -> Variables:
@@ -55,19 +62,20 @@ def _initialize(module: nn.Module, inputs: Any, seed: int) -> Variables:
         return jax.device_get(init(*jax.device_put((seed, inputs))))
 
 
-def fits(config: ModelConfig, variables: Variables) -> bool:
+def fits(network: ModelConfig | nn.Module, variables: Variables) -> bool:
     """Whether the variables are this network's, at any widths that agree with each other."""
-    fresh, flat = flatten_dict(variable_shapes(config)), flatten_dict(variables)
+    fresh, flat = flatten_dict(variable_shapes(network)), flatten_dict(variables)
     if fresh.keys() != flat.keys():
         return False
     for path, leaf in flat.items():
         kernel = flat.get(("params", *path[1:-2], "conv", "kernel"), leaf)
-        if leaf.ndim != fresh[path].ndim or leaf.size == 0 or leaf.shape[-1] != kernel.shape[-1]:
+        is_uneven = path[-2] == "bn" and leaf.shape[-1:] != kernel.shape[-1:]
+        if leaf.ndim != fresh[path].ndim or leaf.size == 0 or is_uneven:
             return False
     try:
         with executing(PLAIN):
-            jax.eval_shape(YOLOv5(config).apply, variables, example_images())
-    except (AssertionError, TypeError, ValueError):
+            jax.eval_shape(_as_module(network).apply, variables, example_images())
+    except (AssertionError, TypeError, ValueError, FlaxError):
         return False
     return True
 

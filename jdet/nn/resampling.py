@@ -51,6 +51,7 @@ def _backward(size: int, axis: int, winner: Array, gradient: Array) -> tuple[Arr
 _running_max.defvjp(_forward, _backward)
 
 
+@jax.jit  # So that it keeps its name in a jaxpr, by which the ONNX export knows it.
 def upsample(x: Array) -> Array:
     """Double the height and width by repeating pixels."""
     batch, height, width, channels = x.shape

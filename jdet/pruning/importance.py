@@ -7,6 +7,12 @@ from jdet.models.variables import Variables
 from jdet.tracing import ChannelGraph
 
 
+def scales_by_layer(variables: Variables) -> dict[str, np.ndarray]:
+    """The γ of each conv block, by its path."""
+    leaves = flatten_dict(variables["params"]).items()
+    return {"/".join(path[:-2]): leaf for path, leaf in leaves if path[-2:] == ("bn", "scale")}
+
+
 def scale_importance(
     graph: ChannelGraph, variables: Variables, with_bias: bool = False
 ) -> np.ndarray:

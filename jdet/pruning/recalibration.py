@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdet.data.placement import WHOLE, place
-from jdet.models.variables import Variables
+from jdet.data.placement import place_beside
+from jdet.models.variables import RANDOM_STREAMS, Variables
 from jdet.nn.normalization import MOMENTUM
 from jdet.runtime import compile_tuned
 
@@ -21,8 +21,7 @@ def recalibrate(module: nn.Module, variables: Variables, batches: Iterable[jax.A
     measure, on_devices, pending = _compiled_statistics(), None, []
     for images in batches:
         if on_devices is None:
-            mesh = getattr(getattr(images, "sharding", None), "mesh", None)
-            on_devices = place(variables, mesh, WHOLE) if mesh else jax.device_put(variables)
+            on_devices = place_beside(variables, images)
         pending.append(measure(module, on_devices, images))
     samples = jax.device_get(pending)
     averages = jax.tree.map(lambda *values: np.mean(values, 0) / (1 - MOMENTUM), *samples)
@@ -32,7 +31,7 @@ def recalibrate(module: nn.Module, variables: Variables, batches: Iterable[jax.A
 def _batch_statistics(module: nn.Module, variables: Variables, images: jax.Array) -> Variables:
     # From zero, one update leaves the batch's own value times 1 - momentum.
     zeroed = {**variables, "batch_stats": jax.tree.map(jnp.zeros_like, variables["batch_stats"])}
-    rngs = {"rrelu": jax.random.key(0, impl="rbg")}
+    rngs = dict.fromkeys(RANDOM_STREAMS, jax.random.key(0, impl="rbg"))
     _, updated = module.apply(zeroed, images, True, mutable="batch_stats", rngs=rngs)
     return updated["batch_stats"]
 

@@ -1,5 +1,6 @@
 """Carrying out a plan. Each function returns new variables and leaves its input alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -8,8 +9,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jdet.models.variables import LeafPath, Variables
-from jdet.nn import PLAIN, Conv, executing
+from jdet.nn import Conv
 from jdet.pruning.planning import PruningPlan
+from jdet.tracing.layers import visiting
 
 
 def cut(plan: PruningPlan, variables: Variables) -> Variables:
@@ -44,12 +46,11 @@ def fold_constants(
     def first_pixels(variables: Variables, *inputs: Any) -> dict[LeafPath, jax.Array]:
         seen = {}
 
-        def note_input(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-            if isinstance(context.module, Conv):
-                seen[context.module.path] = args[0][0, 0, 0]
-            return call(*args, **kwargs)
+        def note_input(layer: Conv, x: jax.Array, run: Callable[[], jax.Array]) -> jax.Array:
+            seen[layer.path] = x[0, 0, 0]
+            return run()
 
-        with nn.intercept_methods(note_input), executing(PLAIN):
+        with visiting(Conv, note_input):
             module.apply(variables, *inputs)
         return seen
 

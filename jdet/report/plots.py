@@ -1,15 +1,21 @@
 """Charts, as Matplotlib figures. Call `savefig` on one to write it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from jdet.boxes import area, xyxy_to_xywh
 from jdet.console import printable
 from jdet.data import Split
+from jdet.metrics.scoring import Curves, Scores
+from jdet.training import Epoch
 
 _SMALLEST_AREA = 1e-6
+_NAMED_CLASSES = 10
 
 
 def plot_objects(split: Split, names: Sequence[str], quartiles: Sequence[float] = ()) -> Figure:
@@ -41,4 +47,62 @@ def plot_objects(split: Split, names: Sequence[str], quartiles: Sequence[float] 
             label="the paper's quartiles",
         )
         areas.legend()
+    return figure
+
+
+def plot_history(history: Sequence[Epoch], best_epoch: int) -> Figure:
+    """The losses and the validation scores of each epoch."""
+    figure, columns = Figure((11, 5.5), layout="constrained"), np.array(history).T
+    fields = {
+        "box_loss": "Box loss", "objectness_loss": "Objectness loss", "class_loss": "Class loss",
+        "learning_rate": "Learning rate", "precision": "Precision", "recall": "Recall",
+        "map50": "mAP50", "map": "mAP",
+    }  # fmt: skip
+    for axes, (field, title) in zip(figure.subplots(2, 4).flat, fields.items(), strict=True):
+        axes.plot(columns[0], columns[Epoch._fields.index(field)], marker=".")
+        axes.axvline(best_epoch, color="grey", linestyle="dotted")
+        axes.set_title(title)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    figure.supxlabel("epoch; the dotted line marks the best", fontsize="medium")
+    return figure
+
+
+def plot_precision_recall(scores: Scores, curves: Curves) -> Figure:
+    """A line for each class, of which the hardest are named."""
+    figure = Figure((9, 4.5), layout="constrained")
+    axes, lines, labels = figure.subplots(), [], []
+    for rank, index in enumerate(np.argsort([row.ap50 for row in scores.per_class])):
+        row, is_found = scores.per_class[index], curves.recall[index] > 0
+        style: Any = {} if rank < _NAMED_CLASSES else {"color": "lightgrey", "zorder": 1}
+        lines += axes.plot(
+            curves.recall[index, is_found], curves.precision[index, is_found], **style
+        )
+        labels.append(f"{printable(row.name)[:40]} ({row.ap50:.3f})")
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.02))
+    named = (lines[:_NAMED_CLASSES], labels[:_NAMED_CLASSES])
+    for text in figure.legend(*named, loc="outside right upper", title="AP50").get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def plot_scales(scales: Mapping[str, np.ndarray], axes: Axes | None = None) -> Figure:
+    """A histogram of |γ| for each model or epoch."""
+    axes = axes or Figure((9, 3.5), layout="constrained").subplots()
+    top = max(np.quantile(np.abs(values), 0.995) for values in scales.values())
+    for name, values in scales.items():
+        axes.hist(np.abs(values), 60, (0, top + 1e-6), histtype="step", label=name, log=True)
+    axes.set(xlabel="|γ|", ylabel="channels")
+    axes.legend()
+    return cast(Figure, axes.figure)
+
+
+def plot_widths(before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]) -> Figure:
+    """Each layer's channels, before and after pruning."""
+    figure = Figure((9, 1 + 0.17 * len(before)), layout="constrained")
+    axes, rows = figure.subplots(), range(len(before))
+    for layers, label, colour in ((before, "parent", "lightgrey"), (after, "kept", "C0")):
+        axes.barh(rows, [len(layers[name]) for name in before], color=colour, label=label)
+    axes.set_yticks(rows, list(map(printable, before)), fontsize=8, parse_math=False)
+    axes.set(xlabel="channels", ylim=(len(before) - 0.5, -0.5))
+    axes.legend()
     return figure

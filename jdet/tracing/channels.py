@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ from jax.extend.core import Jaxpr, Literal
 from jdet.models.variables import LeafPath, Variables
 from jdet.nn import BatchNorm, Conv
 from jdet.tracing.labels import Axes, Labels
+from jdet.tracing.layers import visiting
 from jdet.tracing.rules import RULES, fixed_axes
 from jdet.tracing.trace import called_jaxpr, shape_of, trace
 
@@ -57,12 +59,11 @@ def channel_graph(module: nn.Module, variables: Variables, *inputs: Any) -> Chan
     """Trace `module.apply(variables, *inputs)` and group its channels. Shapes suffice as inputs."""
     layers: dict[LeafPath, nn.Module] = {}
 
-    def note_layer(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        if isinstance(context.module, Conv | BatchNorm):
-            layers[context.module.path] = context.module
-        return call(*args, **kwargs)
+    def note_layer(layer: nn.Module, _: Any, run: Callable[[], Any]) -> Any:
+        layers[layer.path] = layer
+        return run()
 
-    with nn.intercept_methods(note_layer):
+    with visiting(Conv | BatchNorm, note_layer):
         jaxpr = trace(module, variables, *inputs)
 
     labels = Labels()

@@ -1,14 +1,15 @@
 """A model's plain evaluation path as a jaxpr, and the FLOPs in it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jdet.models.variables import Variables
+from jdet.models.variables import Variables, fingerprint
 from jdet.nn import PLAIN, executing
 
 _CALLS = (
@@ -26,6 +27,26 @@ def trace(module: nn.Module, variables: Variables, *inputs: Any) -> Jaxpr:
     """The jaxpr of `module.apply`. Its inputs are the leaves of the variables, then of `inputs`."""
     with executing(PLAIN):
         return jax.make_jaxpr(module.apply)(variables, *inputs).jaxpr
+
+
+def digest_program(function: Callable[..., Any], *inputs: Any) -> str:
+    """A digest of what the function computes: its operations and its constants, not its name."""
+    with executing(PLAIN):
+        closed = jax.make_jaxpr(function)(*inputs)
+    operations = np.frombuffer(" ".join(_operations(closed.jaxpr)).encode(), np.uint8)
+    return fingerprint([operations, closed.consts])
+
+
+def _operations(jaxpr: Jaxpr) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for operand in equation.invars:
+            yield str(
+                np.asarray(operand.val) if isinstance(operand, Literal) else shape_of(operand)
+            )
+        yield from (str(v) for v in equation.params.values() if isinstance(v, int | float))
+        for body in jaxprs_in_params(equation.params):
+            yield from _operations(body)
 
 
 def called_jaxpr(equation: JaxprEqn) -> Jaxpr | None:

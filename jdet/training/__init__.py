@@ -1,6 +1,17 @@
 """The step, the loop, the optimiser and the L1 transformation."""
 
+from jdet.training.objective import make_loss
 from jdet.training.run import Epoch, Run
 from jdet.training.sparsity import add_l1_penalty, bn_scales
+from jdet.training.step import TrainState, initial_state, make_step
 
-__all__ = ["Epoch", "Run", "add_l1_penalty", "bn_scales"]
+__all__ = [
+    "Epoch",
+    "Run",
+    "TrainState",
+    "add_l1_penalty",
+    "bn_scales",
+    "initial_state",
+    "make_loss",
+    "make_step",
+]

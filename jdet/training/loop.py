@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,22 +15,38 @@ from jdet.data import DecodedSplit
 from jdet.data.batches import Batches
 from jdet.data.placement import WHOLE, batch_mesh, place
 from jdet.data.plan import output_size
-from jdet.errors import require
-from jdet.hosts import from_leader, is_leader
+from jdet.errors import Interrupted, require
+from jdet.hosts import from_leader, highest_of_all, is_leader
 from jdet.inference import Detector, evaluate_split
-from jdet.loss import Gains, Targets, detection_loss
-from jdet.models.variables import Variables
 from jdet.nn import Execution, executing
 from jdet.options import TrainOptions
 from jdet.pruning.recalibration import CALIBRATION_IMAGES, recalibrate
 from jdet.runtime import resolve_precision
 from jdet.training.memory import count_passes, fitting_images
-from jdet.training.optimizer import Optimizer
+from jdet.training.objective import Objective
+from jdet.training.optimizer import Optimizer, frozen_mask
 from jdet.training.run import Epoch, Run
 from jdet.training.schedule import Rates, Schedule
 from jdet.training.step import Step, TrainState, initial_state, make_step
+from jdet.training.stopping import noting_signals
+
+EpochCallback = Callable[[Epoch, Detector], object]
 
 _STEPS_AHEAD = 4
+_MOST_SKIPPED_IN_A_ROW = 10
+
+
+class Method(NamedTuple):
+    """What a run minimises and how, and who hears of it.
+
+    Attributes:
+        first_eligible_epoch: Earlier epochs are `best` only until the next one ends.
+    """
+
+    objective: Objective
+    optimizer: Optimizer
+    first_eligible_epoch: int = 1
+    on_epoch: EpochCallback | None = None
 
 
 def fit(
@@ -40,64 +56,75 @@ def fit(
     train: DecodedSplit,
     val: DecodedSplit,
     options: TrainOptions,
-    optimizer: Optimizer,
-    first_eligible_epoch: int = 1,
+    method: Method,
 ) -> None:
-    """Train until the last epoch or an early stop, saving the run after each epoch.
+    """Train until the last epoch or an early stop, saving after each epoch and on a signal.
 
     Args:
-        resumed: The leaves of the state after the run's latest epoch, if it has one.
-        first_eligible_epoch: Earlier epochs are `best` only until the next one ends.
+        resumed: The leaves of the run's latest state, if it has one.
     """
     execution = Execution(dtype=resolve_precision(options.precision))
     batches = _batches(run, start, train, options, execution)
     per_epoch, mesh = batches.steps_per_epoch, batches.mesh
-    schedule = Schedule(options, per_epoch)
-    gains = Gains(options.box_gain, options.objectness_gain, options.class_gain)
-    loss = functools.partial(
-        detection_loss, config=start.config, gains=gains.scaled(start.config, train.image_size)
-    )
-    step = make_step(start.network, loss, optimizer, mesh, execution, batches.passes)
-    state = initial_state(start.variables, optimizer, schedule(0), options.seed)
+    schedule, frozen = Schedule(options, per_epoch), frozen_mask(start.variables, options.freeze)
+    loss, prepare = method.objective
+    step = make_step(start.network, loss, method.optimizer, mesh, execution, batches.passes, frozen)
+    state = initial_state(start.variables, method.optimizer, schedule(0), options.seed)
     if resumed is not None:
         state = jax.tree.unflatten(jax.tree.structure(state), resumed)
     state = place(state, mesh, WHOLE)
 
-    stream = batches.iterate(range(len(run.history) * per_epoch, options.epochs * per_epoch))
-    with run.saving_in_background() as save, contextlib.closing(stream):
-        while not is_finished(run, options):
+    stream = batches.iterate(range(run.steps(per_epoch), options.epochs * per_epoch))
+    with (
+        noting_signals() as signals,
+        run.saving_in_background() as save,
+        contextlib.closing(stream),
+    ):
+        while not is_finished(run, options) and not (stop := highest_of_all([0, *signals][-1])):
             began, epoch = time.perf_counter(), len(run.history) + 1
-            steps = range((epoch - 1) * per_epoch, epoch * per_epoch)
+            steps = range(run.steps(per_epoch), epoch * per_epoch)
             title = f"Epoch {epoch}/{options.epochs}"
-            rates = (place(schedule(index), mesh, WHOLE) for index in steps)
-            state, terms = _run_steps(
-                step, state, zip(rates, stream, strict=False), per_epoch, title
+            inputs = (
+                (images, prepare(images, targets), place(schedule(index), mesh, WHOLE))
+                for index, (images, targets) in zip(steps, stream, strict=False)
             )
+            # Several hosts go on to the epoch's end, where they can agree to stop.
+            urgent = signals if jax.process_count() == 1 else []
+            state = _run_steps(step, state, inputs, len(steps), run.unfinished, urgent, title)
             # Copies, since the next step reuses the state's memory.
             snapshot = jax.tree.map(np.array, jax.device_get(state))
-            _require_finite(terms, snapshot.average, epoch)
-            variables = snapshot.average
+            detector = dataclasses.replace(start, variables=snapshot.average)
+            _require_progress(run, snapshot, per_epoch)
+            if urgent:
+                save(detector, jax.tree.leaves(snapshot))
+                continue
             if options.is_sparse if options.recalibrate is None else options.recalibrate:
                 # Running statistics lag the weights, and with small γ the lag swamps the signal.
                 with executing(execution):
                     images = batches.images_before(steps.stop, CALIBRATION_IMAGES)
-                    variables = recalibrate(start.network, variables, images)
-            detector = dataclasses.replace(start, variables=variables)
+                    variables = recalibrate(start.network, snapshot.average, images)
+                detector = dataclasses.replace(start, variables=variables)
             figures = _validate(detector, val, options.precision)
-            rate, seconds = float(schedule(steps[-1]).weights), time.perf_counter() - began
-            run.history.append(row := Epoch(epoch, *terms, *figures, rate, seconds))
-            if (
-                epoch <= first_eligible_epoch
-                or row.fitness >= run.history[run.best_epoch - 1].fitness
-            ):
-                run.best_epoch = epoch
+            rate, seconds = float(schedule(steps.stop - 1).weights), time.perf_counter() - began
+            row = Epoch(epoch, *_mean_terms(run.unfinished), *figures, rate, seconds)
+            run.add(row, is_forced_best=epoch <= method.first_eligible_epoch)
             save(detector, jax.tree.leaves(snapshot))
-            say(
-                f"{title}  box {terms[0]:.4f}  obj {terms[1]:.4f}  cls {terms[2]:.4f}  "
-                f"mAP50 {row.map50:.3f}  mAP {row.map:.3f}  {seconds:.1f} s"
-            )
+            say(f"{title}  {row.summary()}")
+            if method.on_epoch and is_leader():
+                method.on_epoch(row, detector)
+    if not is_finished(run, options):
+        where = f"Stopped after step {run.steps(per_epoch):,} and saved"
+        raise Interrupted(f"{where}: the same command resumes {run.folder}.", stop)
+    if signals:
+        raise Interrupted(f"Stopped with training finished and saved in {run.folder}.", signals[-1])
     if len(run.history) < options.epochs:
         say(f"Stopped early: no better model in {options.patience} epochs.")
+
+
+def is_finished(run: Run, options: TrainOptions) -> bool:
+    """Whether the run has had all its epochs, or has run out of patience."""
+    done = len(run.history)
+    return done >= options.epochs or 0 < options.patience <= done - run.best_epoch
 
 
 def _batches(
@@ -127,11 +154,52 @@ def _batches(
     return batches
 
 
-def _require_finite(terms: tuple[float, ...], variables: Variables, epoch: int) -> None:
+def _run_steps(
+    step: Step,
+    state: TrainState,
+    inputs: Iterator[tuple[Array, Any, Rates]],
+    count: int,
+    terms: list[list[float]],
+    signals: list[int],
+    title: str,
+) -> TrainState:
+    """Adds each step's loss terms to `terms`. It ends early on a signal, or if the loss is lost."""
+    pending: list[Array] = []
+    with progress_bar() as bar:
+        for arguments in bar.track(inputs, count, description=title):
+            state, batch_terms = step(state, *arguments)
+            pending.append(batch_terms)
+            # The device stays busy, yet rendered batches cannot pile up in its memory.
+            if len(pending) > _STEPS_AHEAD:
+                terms.append(jax.device_get(pending.pop(0)).tolist())
+            if signals or _is_lost(terms, _MOST_SKIPPED_IN_A_ROW):
+                break
+    terms += [values.tolist() for values in jax.device_get(pending)]
+    return state
+
+
+def _is_lost(terms: list[list[float]], steps: int) -> bool:
+    """Whether the last so many steps were all skipped."""
+    return len(terms) >= steps and bool(np.isnan(terms[-steps:]).all())
+
+
+def _require_progress(run: Run, state: TrainState, per_epoch: int) -> None:
+    terms, longest = run.unfinished, min(_MOST_SKIPPED_IN_A_ROW, per_epoch)
+    # Steps that were already under way may have followed those that were skipped.
+    is_lost = any(_is_lost(terms[: len(terms) - n], longest) for n in range(_STEPS_AHEAD + 1))
     require(
-        all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((terms, variables))),
-        f"training diverged in epoch {epoch}, which was not saved: try a lower learning rate",
+        not is_lost and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)),
+        f"training diverged in epoch {len(run.history) + 1}, which was not saved: the loss is not "
+        "finite. Try a lower --learning-rate"
+        + f"; {run.last} holds epoch {len(run.history)}"
+        * bool(run.history),
     )
+
+
+def _mean_terms(terms: list[list[float]]) -> tuple[float, float, float]:
+    if skipped := np.isnan(terms).any(1).sum():
+        say(f"Skipped {skipped} batches whose loss or gradient was not finite.")
+    return tuple(np.nanmean(terms, 0).tolist())
 
 
 def _validate(
@@ -143,27 +211,3 @@ def _validate(
         scores = evaluate_split(detector, val, "yolov5", precision)
         figures = (scores.precision, scores.recall, scores.map50, scores.map, scores.fitness)
     return from_leader(figures)
-
-
-def is_finished(run: Run, options: TrainOptions) -> bool:
-    """Whether the run has had all its epochs, or has run out of patience."""
-    done = len(run.history)
-    return done >= options.epochs or 0 < options.patience <= done - run.best_epoch
-
-
-def _run_steps(
-    step: Step,
-    state: TrainState,
-    inputs: Iterator[tuple[Rates, tuple[Array, Targets]]],
-    count: int,
-    title: str,
-) -> tuple[TrainState, tuple[float, float, float]]:
-    """Returns the new state and the mean of each loss term."""
-    terms = []
-    with progress_bar() as bar:
-        for rates, (images, targets) in bar.track(inputs, count, description=title):
-            state, batch_terms = step(state, images, targets, rates)
-            terms.append(batch_terms)
-            # The device stays busy, yet rendered batches cannot pile up in its memory.
-            jax.block_until_ready(terms[-_STEPS_AHEAD - 1 : -_STEPS_AHEAD])
-    return state, tuple(np.mean(jax.device_get(terms), 0).tolist())

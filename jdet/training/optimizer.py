@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import optax
-from flax.traverse_util import path_aware_map
+from flax.traverse_util import flatten_dict, path_aware_map
 
+from jdet.errors import require
+from jdet.models.variables import Variables
 from jdet.options import TrainOptions
 from jdet.training.schedule import NOMINAL_BATCH, Rates, batches_in_update
 
@@ -50,7 +52,12 @@ _DIRECTIONS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
 def make_optimizer(
     options: TrainOptions, penalties: Sequence[optax.GradientTransformation] = ()
 ) -> Optimizer:
-    """Clip, add the penalties and the kernels' L2, then Nesterov SGD, Adam or Muon."""
+    """Clip, add the penalties and the kernels' L2, then Nesterov SGD, Adam or Muon.
+
+    If the options hold an optax transformation, only the penalties are put before it.
+    """
+    if not isinstance(options.optimizer, str):
+        return lambda _: optax.chain(*penalties, options.optimizer)
     decay = options.weight_decay * options.batch_size * batches_in_update(options) / NOMINAL_BATCH
 
     def build(rates: Rates) -> optax.GradientTransformation:
@@ -67,6 +74,22 @@ def make_optimizer(
         )
 
     return build
+
+
+def frozen_mask(variables: Variables, layers: Sequence[str]) -> Any:
+    """A tree like the parameters, true in the named layers, such as "backbone/stem"."""
+    prefixes = [tuple(layer.strip("/").split("/")) for layer in layers]
+    paths = flatten_dict(variables["params"])
+    for layer, prefix in zip(layers, prefixes, strict=True):
+        require(
+            any(path[: len(prefix)] == prefix for path in paths),
+            f"cannot freeze {layer!r}: name a layer, such as "
+            + " or ".join(dict.fromkeys("/".join(min(paths)[:depth]) for depth in (1, 2))),
+        )
+    return path_aware_map(
+        lambda path, _: any(path[: len(prefix)] == prefix for prefix in prefixes),
+        variables["params"],
+    )
 
 
 def _leaves(is_chosen: Callable[[str], bool]) -> Callable[[Any], Any]:

@@ -1,8 +1,10 @@
 """A run's folder: `best`, `last` and `results.csv`, and the rule for resuming it."""
 
 import contextlib
+import copy
 import csv
 import dataclasses
+import io
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +15,7 @@ import filelock
 import numpy as np
 
 from jdet.errors import JdetError, require, require_free
+from jdet.files import write_whole
 from jdet.hosts import is_leader, wait_for_all
 from jdet.inference import Detector
 from jdet.io.checkpoint import (
@@ -23,7 +26,7 @@ from jdet.io.checkpoint import (
     locate,
     save,
 )
-from jdet.options import TrainOptions
+from jdet.options import FineTuneOptions, TrainOptions
 
 _RESULTS = "results.csv"
 
@@ -43,6 +46,13 @@ class Epoch(NamedTuple):
     learning_rate: float
     seconds: float
 
+    def summary(self) -> str:
+        """The losses and scores, on one line."""
+        losses = (
+            f"box {self.box_loss:.4f}  obj {self.objectness_loss:.4f}  cls {self.class_loss:.4f}"
+        )
+        return f"{losses}  mAP50 {self.map50:.3f}  mAP {self.map:.3f}  {self.seconds:.1f} s"
+
 
 @dataclasses.dataclass
 class Run:
@@ -52,6 +62,7 @@ class Run:
         settings: Everything that decides the result. A run resumes only with the same ones.
         window: How many images were on the device at once, which decides mosaic partners.
         micro_batch: The most images that were normalised together.
+        unfinished: The loss terms of each step since the last whole epoch.
     """
 
     folder: Path
@@ -60,6 +71,7 @@ class Run:
     best_epoch: int = 0
     window: int | None = None
     micro_batch: int | None = None
+    unfinished: list[list[float]] = dataclasses.field(default_factory=list)
 
     @property
     def best(self) -> Path:
@@ -68,11 +80,27 @@ class Run:
 
     @property
     def last(self) -> Path:
-        """The checkpoint of the latest epoch, with the state to resume from."""
+        """The latest checkpoint, with the state to resume from."""
         return self.folder / "last"
 
+    @property
+    def report(self) -> Path:
+        """The page that describes the finished run."""
+        return self.folder / "report.html"
+
+    def steps(self, per_epoch: int) -> int:
+        """How many steps the run has taken."""
+        return len(self.history) * per_epoch + len(self.unfinished)
+
+    def add(self, epoch: Epoch, is_forced_best: bool) -> None:
+        """End an epoch."""
+        self.history.append(epoch)
+        self.unfinished = []
+        if is_forced_best or epoch.fitness >= self.history[self.best_epoch - 1].fitness:
+            self.best_epoch = epoch.epoch
+
     def save(self, detector: Detector, state: list[np.ndarray]) -> None:
-        """Write the files for the latest epoch of the history."""
+        """Write `last`, and at the end of an epoch the files that follow from it."""
         if not is_leader():
             return
         record = {
@@ -81,8 +109,11 @@ class Run:
             "best_epoch": self.best_epoch,
             "window": self.window,
             "micro_batch": self.micro_batch,
+            "unfinished": self.unfinished,
         }
         save(detector, self.last, Progress(record, state))
+        if self.unfinished:
+            return
         if self.best_epoch == len(self.history):
             copy_model(self.last, self.best)
         self._write_results()
@@ -96,23 +127,21 @@ class Run:
             def start_saving(detector: Detector, state: list[np.ndarray]) -> None:
                 nonlocal pending
                 pending.result()
-                as_it_is = dataclasses.replace(self, history=list(self.history))
+                as_it_is = copy.deepcopy(self)
                 pending = thread.submit(as_it_is.save, detector, state)
 
             yield start_saving
             pending.result()
 
     def _write_results(self) -> None:
-        with (self.folder / _RESULTS).open("w", newline="", encoding="utf-8") as file:
-            rows = ([f"{value:.6g}" for value in epoch] for epoch in self.history)
-            csv.writer(file).writerows([Epoch._fields, *rows])
+        text, rows = io.StringIO(), ([f"{value:.6g}" for value in epoch] for epoch in self.history)
+        csv.writer(text).writerows([Epoch._fields, *rows])
+        write_whole(self.folder / _RESULTS, text.getvalue())
 
     def _resume(self, last: Path, record: dict[str, Any]) -> None:
         # A run from before an option existed had its default.
-        defaults = dataclasses.asdict(TrainOptions()).items()
-        settings = {key: value for key, value in defaults if key in self.settings} | record[
-            "settings"
-        ]
+        defaults = _as_json(vars(FineTuneOptions()) | vars(TrainOptions()))
+        settings = {key: defaults.get(key) for key in self.settings} | record["settings"]
         differences = [
             _difference(key, old, self.settings.get(key))
             for key, old in settings.items()
@@ -126,7 +155,8 @@ class Run:
         self.history = [Epoch(**epoch) for epoch in record["history"]]
         self.best_epoch, self.window = record["best_epoch"], record["window"]
         self.micro_batch = record.get("micro_batch")
-        if not is_leader():
+        self.unfinished = record.get("unfinished", [])
+        if self.unfinished or not is_leader():
             return
         # The run may have been stopped between writing `last` and the files that follow from it.
         is_best_current = self.best.exists() and holds_same_variables(self.best, last)
@@ -148,15 +178,19 @@ def open_run(
     require(not folder.exists() or folder.is_dir(), f"{folder} is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder) if is_leader() else contextlib.nullcontext():
-        run, last = Run(folder, json.loads(json.dumps(settings))), locate(folder / "last")
+        run, last = Run(folder, _as_json(settings)), locate(folder / "last")
         progress = load_progress(last) if last else None
         if last and progress:
             run._resume(last, progress.record)
         else:
-            require_free(folder / name for name in ("best", "last", _RESULTS))
+            require_free([run.best, run.last, run.report, folder / _RESULTS])
         wait_for_all()  # Every process has read the folder before the leader writes to it.
         yield run, progress.leaves if progress else None
         wait_for_all()
+
+
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings))
 
 
 def _locked(folder: Path) -> contextlib.AbstractContextManager[Any]:

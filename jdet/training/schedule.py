@@ -10,7 +10,7 @@ from jdet.options import TrainOptions
 NOMINAL_BATCH = 64
 # The learning rate, and the rate that biases start from.
 _DEFAULT_RATES = {"sgd": (0.01, 0.1), "adam": (0.001, 0.0), "muon": (0.001, 0.0)}
-_WARMUP_MOMENTUM, _MIN_WARMUP_STEPS = 0.8, 100
+_MIN_WARMUP_STEPS = 100
 
 
 class Rates(NamedTuple):
@@ -23,6 +23,10 @@ class Rates(NamedTuple):
     update: np.bool_  # Apply the summed gradients after this batch.
 
 
+EVERY_STEP = Rates._make([*np.full(4, np.nan, np.float32), np.True_])
+"""For an optimiser that keeps its own schedule."""
+
+
 def learning_rate(options: TrainOptions) -> float:
     """The stated first rate, or the optimiser's default."""
     stated = options.learning_rate
@@ -32,8 +36,9 @@ def learning_rate(options: TrainOptions) -> float:
 def batches_in_update(options: TrainOptions) -> int:
     """How many batches' gradients are summed, after warm-up."""
     # Adam moves γ by at most the rate in an update, so sparse training needs all it can get.
-    nominal = 1 if options.is_sparse else max(round(NOMINAL_BATCH / options.batch_size), 1)
-    return options.accumulate or nominal
+    if options.is_sparse or not isinstance(options.optimizer, str):
+        return options.accumulate or 1
+    return options.accumulate or max(round(NOMINAL_BATCH / options.batch_size), 1)
 
 
 class Schedule:
@@ -54,13 +59,15 @@ class Schedule:
 
     def __call__(self, step: int) -> Rates:
         options = self._options
+        if not isinstance(options.optimizer, str):
+            return EVERY_STEP._replace(update=self._updates[step])
         done = step // self._steps_per_epoch / options.epochs
         fallen = done if options.schedule == "linear" else (1 - math.cos(math.pi * done)) / 2
         rate = learning_rate(options) * (1 + (options.final_rate - 1) * fallen)
         first_bias_rate = options.warmup_bias_rate
         if first_bias_rate is None:
             first_bias_rate = _DEFAULT_RATES[options.optimizer][1]
-        first_momentum = _WARMUP_MOMENTUM if options.optimizer == "sgd" else options.momentum
+        first_momentum = options.warmup_momentum if options.optimizer == "sgd" else options.momentum
         return Rates(
             weights=np.float32(self._warm(step, 0, rate)),
             scales=np.float32(self._warm(step, 0, rate * options.scale_rate)),

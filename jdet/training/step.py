@@ -13,13 +13,13 @@ from jax.sharding import Mesh
 
 from jdet.data.placement import BATCH_AXIS, DIVIDED, WHOLE
 from jdet.loss import Targets
-from jdet.models.variables import Variables
+from jdet.models.variables import RANDOM_STREAMS, Variables
 from jdet.nn import Execution, executing
 from jdet.runtime import compile_tuned
 from jdet.training.optimizer import Optimizer
-from jdet.training.schedule import Rates
+from jdet.training.schedule import EVERY_STEP, Rates
 
-Loss = Callable[[Any, Targets], tuple[Array, Array]]
+Loss = Callable[[Any, Any], tuple[Array, Array]]
 """From a network's outputs and their targets to the loss, and a vector of terms to report."""
 
 _EMA_DECAY, _EMA_RAMP = 0.9999, 2000
@@ -37,18 +37,26 @@ class TrainState(NamedTuple):
     key: Array  # The raw data of the run's random key.
 
 
-Step = Callable[[TrainState, Array, Targets, Rates], tuple[TrainState, Array]]
+Step = Callable[..., tuple[TrainState, Array]]
+
+
+def _for_rates(optimizer: Optimizer | optax.GradientTransformation, rates: Rates) -> Any:
+    return optimizer if isinstance(optimizer, optax.GradientTransformation) else optimizer(rates)
 
 
 def initial_state(
-    variables: Variables, optimizer: Optimizer, rates: Rates, seed: int
+    variables: Variables,
+    optimizer: Optimizer | optax.GradientTransformation,
+    rates: Rates = EVERY_STEP,
+    seed: int = 0,
 ) -> TrainState:
     """The state before the first step, on the host. No leaves share memory, as donation needs."""
     params, count = variables["params"], jax.device_put(np.int32(0))
 
     @jax.jit
     def start(params: Any, seed: Array) -> Any:
-        return optimizer(rates).init(params), jax.random.key_data(jax.random.key(seed, impl="rbg"))
+        key = jax.random.key_data(jax.random.key(seed, impl="rbg"))
+        return _for_rates(optimizer, rates).init(params), key
 
     optimizer_state, key = start(*jax.device_put((params, seed)))
     zeros = jax.tree.map(np.zeros_like, params)
@@ -59,28 +67,42 @@ def initial_state(
 def make_step(
     network: nn.Module,
     loss: Loss,
-    optimizer: Optimizer,
+    optimizer: Optimizer | optax.GradientTransformation,
     mesh: Mesh,
-    execution: Execution,
+    execution: Execution | None = None,
     passes: int = 1,
+    frozen: Any = False,
 ) -> Step:
     """Compile `step(state, images, targets, rates)`, which consumes the state and gives the next.
 
     Each device takes its share of the batch in `passes` parts. Every part is normalised by itself;
-    running statistics are averaged over the parts, and gradients summed.
+    running statistics are averaged over the parts, and gradients summed. A batch whose loss or
+    gradient is not finite changes nothing, and its terms are NaN. An optax transformation needs no
+    `rates`. `frozen` is a tree that is true at the parameters that stay as they are.
     """
+    execution = execution or Execution()
+
+    def unless_frozen(params: Any, instead: Callable[[Any], Any]) -> Any:
+        return jax.tree.map(lambda stays, part: instead(part) if stays else part, frozen, params)
+
+    def update(state: TrainState, rates: Rates) -> TrainState:
+        params, transformation = state.variables["params"], _for_rates(optimizer, rates)
+        changes, optimizer_state = transformation.update(state.gradients, state.optimizer, params)
+        params = optax.apply_updates(params, unless_frozen(changes, optax.tree.zeros_like))
+        return _after_update(state._replace(optimizer=optimizer_state), params)
 
     def differentiate(state: TrainState, index: Array, images: Array, targets: Targets) -> Any:
         part = (state.steps * mesh.size + lax.axis_index(BATCH_AXIS)) * passes + index
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="rbg"), part)
+        rngs = dict.fromkeys(RANDOM_STREAMS, key)
 
         def objective(params: Any) -> tuple[Array, Any]:
-            variables = {**state.variables, "params": params}
+            variables = {**state.variables, "params": unless_frozen(params, lax.stop_gradient)}
             outputs, statistics = network.apply(
-                variables, images, True, mutable="batch_stats", rngs={"rrelu": key}
+                variables, images, True, mutable="batch_stats", rngs=rngs
             )
             total, terms = loss(outputs, targets)
-            return total, (statistics, terms)
+            return total, (statistics, jnp.where(jnp.isfinite(total), terms, jnp.nan))
 
         with executing(execution):
             return jax.grad(objective, has_aux=True)(state.variables["params"])
@@ -105,30 +127,35 @@ def make_step(
         if mesh.size > 1:
             gradients, reports = lax.psum(gradients, BATCH_AXIS), lax.pmean(reports, BATCH_AXIS)
         statistics, terms = reports
+        is_finite = jnp.isfinite(terms.sum() + optax.tree.norm(gradients))
+        old = ({name: state.variables[name] for name in statistics}, state.gradients)
+        new = (statistics, optax.tree.add(state.gradients, gradients))
+        statistics, summed = optax.tree.where(is_finite, new, old)
         state = state._replace(
-            variables={**state.variables, **statistics},
-            gradients=optax.tree.add(state.gradients, gradients),
-            steps=state.steps + 1,
+            variables={**state.variables, **statistics}, gradients=summed, steps=state.steps + 1
         )
-        return lax.cond(
-            rates.update, lambda s: _update(s, optimizer(rates)), lambda s: s, state
-        ), terms
+        state = lax.cond(rates.update & is_finite, update, lambda same, _: same, state, rates)
+        return state, jnp.where(is_finite, terms, jnp.nan)
 
     on_mesh = jax.shard_map(
         step, mesh=mesh, in_specs=(WHOLE, DIVIDED, DIVIDED, WHOLE), out_specs=WHOLE, check_vma=False
     )
-    return compile_tuned(on_mesh, donate_argnums=0)
+
+    def training_step(
+        state: TrainState, images: Array, targets: Targets, rates: Rates = EVERY_STEP
+    ) -> tuple[TrainState, Array]:
+        return on_mesh(state, images, targets, rates)
+
+    return compile_tuned(training_step, donate_argnums=0)
 
 
-def _update(state: TrainState, transformation: optax.GradientTransformation) -> TrainState:
-    params = state.variables["params"]
-    changes, optimizer_state = transformation.update(state.gradients, state.optimizer, params)
-    variables = {**state.variables, "params": optax.apply_updates(params, changes)}
-    decay = _EMA_DECAY * -jnp.expm1(-(state.updates + 1) / _EMA_RAMP)
+def _after_update(state: TrainState, params: Any) -> TrainState:
+    variables = {**state.variables, "params": params}
+    share = 1 + _EMA_DECAY * jnp.expm1(-(state.updates + 1) / _EMA_RAMP)
     return state._replace(
         variables=variables,
-        average=optax.incremental_update(variables, state.average, 1 - decay),
-        optimizer=optimizer_state,
+        # In this form, what is frozen keeps its bits.
+        average=jax.tree.map(lambda new, old: old + share * (new - old), variables, state.average),
         gradients=optax.tree.zeros_like(state.gradients),
         updates=state.updates + 1,
     )

@@ -8,6 +8,7 @@ import yaml
 from PIL import Image, ImageDraw
 
 from jdet.boxes import xyxy_to_xywh
+from jdet.files import write_whole
 from jdet.hosts import is_leader, wait_for_all
 
 Colour = tuple[int, ...]
@@ -44,7 +45,7 @@ def write_scenes(
     if is_leader() and not description.exists():
         _write(paint, folder, counts, size, seed)
         splits = {split: f"images/{split}" for split in counts}
-        description.write_text(yaml.safe_dump({**splits, "names": list(names)}))
+        write_whole(description, yaml.safe_dump({**splits, "names": list(names)}))
     wait_for_all()
     return description
 

@@ -1,0 +1,101 @@
+"""`jdet.check`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jdet.data import Dataset, DataSource, Split, read_dataset
+from jdet.data.anchors import possible_recall
+from jdet.data.problems import FileError, Problem
+from jdet.data.survey import Survey, shared_images, survey_images
+from jdet.errors import JdetError
+from jdet.models.config import COCO_ANCHORS
+from jdet.options import require_image_size
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitSummary:
+    """A split's readable images, and the boxes in them that are trained on.
+
+    Attributes:
+        per_class: The boxes of each class, in the classes' order.
+        box_sides: The least, the quartiles and the most of √area, in pixels at the image size.
+        anchor_recall: The share of boxes that YOLOv5's anchors can answer for.
+    """
+
+    images: int
+    boxes: int
+    backgrounds: int
+    per_class: list[int]
+    box_sides: list[float]
+    anchor_recall: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """A dataset's contents, and every problem in it, errors first."""
+
+    classes: tuple[str, ...]
+    splits: dict[str, SplitSummary]
+    problems: list[Problem]
+
+    @property
+    def errors(self) -> list[Problem]:
+        """The problems that stop training or scoring."""
+        return [problem for problem in self.problems if problem.is_error]
+
+    def to_json(self) -> dict[str, Any]:
+        """As plain data."""
+        splits = {name: vars(summary) for name, summary in self.splits.items()}
+        problems = [problem.to_json() for problem in self.problems]
+        return {"classes": self.classes, "splits": splits, "problems": problems}
+
+
+def check(data: DataSource, *, image_size: int = 640) -> Checked:
+    """Read every split, going on past each problem. It changes nothing."""
+    require_image_size(image_size)
+    try:
+        dataset = read_dataset(data)
+    except FileError as error:
+        return Checked((), {}, [error.problem])
+    source = "the dataset" if isinstance(data, Dataset) else data
+    problems, splits = list(dataset.problems), {}
+    for name, read in dataset.readers.items():
+        try:
+            splits[name] = read()
+        except JdetError as error:
+            problems.append(getattr(error, "problem", Problem(str(error), source, name, True)))
+    surveys = {name: survey_images(split.images) for name, split in splits.items()}
+    summaries = {}
+    for name, split in splits.items():
+        summaries[name] = _summarize(split, surveys[name], len(dataset.names), image_size)
+        problems += [*split.problems, *surveys[name].problems]
+        if not summaries[name].boxes:
+            is_needed = name in ("train", "val")
+            problems.append(
+                Problem(f"the {name} split has no labelled box", source, None, is_needed)
+            )
+    problems = list(dict.fromkeys([*problems, *shared_images(splits, surveys)]))
+    return Checked(dataset.names, summaries, sorted(problems, key=lambda p: not p.is_error))
+
+
+def _summarize(split: Split, survey: Survey, classes: int, image_size: int) -> SplitSummary:
+    objects, readable = split.objects(), np.flatnonzero(survey.sizes_wh[:, 0])
+    boxes, owner = objects.boxes_of(readable)
+    sizes_wh = survey.sizes_wh[readable]
+    scaled = image_size * sizes_wh / sizes_wh.max(1, keepdims=True)
+    sides = (objects.xyxy[boxes, 2:] - objects.xyxy[boxes, :2]) * scaled[owner]
+    sides = sides.astype(np.float32)
+    has_boxes = len(boxes) > 0
+    quantiles = np.quantile(np.sqrt(sides.prod(1)), np.linspace(0, 1, 5)) if has_boxes else ()
+    return SplitSummary(
+        images=len(readable),
+        boxes=len(boxes),
+        backgrounds=int(np.count_nonzero(np.diff(objects.starts)[readable] == 0)),
+        per_class=np.bincount(objects.labels[boxes], minlength=classes).tolist(),
+        box_sides=[round(float(side), 1) for side in quantiles],
+        anchor_recall=possible_recall(sides, np.float32(COCO_ANCHORS).reshape(-1, 2))
+        if has_boxes
+        else None,
+    )

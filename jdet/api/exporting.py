@@ -1,0 +1,122 @@
+"""`jdet.export`."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdet.api.quantization import calibration_images
+from jdet.boxes import iou, xywh_to_xyxy
+from jdet.console import say
+from jdet.data import DataSource
+from jdet.data.images import FILL, letterbox, load_image
+from jdet.errors import require, require_free
+from jdet.files import write_whole
+from jdet.inference import Detector
+from jdet.io import ModelSource, load
+from jdet.io.exported import Runner, jax_runner, to_jax
+from jdet.models import decode
+from jdet.nn import PLAIN, executing
+from jdet.options import require_image_size
+
+_FLOAT_ERROR, _INT8_ERROR = 0.005, 0.25
+_CHECKED_IMAGES, _CHECKED_BOXES = 2, 20
+
+
+def export(
+    model: ModelSource,
+    *,
+    out: str | os.PathLike[str],
+    image_size: int | Sequence[int] | None = None,
+    dynamic: bool = False,
+    int8: bool = False,
+    data: DataSource | None = None,
+) -> Path:
+    """Write a model for deployment, once it has been run and found to agree with jdet's own.
+
+    It takes any number of RGB images, NCHW in 0..1, and gives YOLOv5's rows, before NMS.
+
+    Args:
+        out: A `.onnx` file, or a `.jax` one for `jax.export`. It must not exist.
+        image_size: A side, or a height and a width. Default: the size that it was trained at.
+        dynamic: Take any height and width that are multiples of 32.
+        int8: Quantise the ONNX model, calibrated on `data`.
+    """
+    out, is_onnx = Path(out), Path(out).suffix.lower() == ".onnx"
+    require(is_onnx or out.suffix.lower() == ".jax", f"{out} must be a .onnx or a .jax file")
+    require(int8 == (data is not None), "--int8 and --data go together: the data calibrates int8")
+    require(is_onnx or not int8, "--int8 is for ONNX files")
+    require(
+        not is_onnx or all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))),
+        'ONNX export needs the extra jdet[onnx]: in a clone, pip install ".[onnx]"',
+    )
+    require_free([out])
+    detector = load(model)
+    sides = np.ravel(detector.image_size if image_size is None else image_size).tolist()
+    require(len(sides) in (1, 2), "image size must be one side, or a height and a width")
+    for side in sides:
+        require_image_size(side)
+    size_hw = (sides[0], sides[-1])
+    detector = Detector(
+        detector.config, detector.variables, detector.names, max(sides), module=detector.module
+    )
+    images = _noise(size_hw) if data is None else _letterboxed(data, size_hw)
+
+    if is_onnx:
+        from jdet.io.onnx_export import onnx_runner, to_onnx
+        from jdet.io.onnx_int8 import quantized
+
+        graph = to_onnx(detector, None if dynamic else size_hw)
+        content = (quantized(graph, images) if int8 else graph).SerializeToString()
+        runner = onnx_runner(content)
+    else:
+        runner = jax_runner(content := to_jax(detector, None if dynamic else size_hw))
+    error = _disagreement(runner, detector, images[:_CHECKED_IMAGES], int8)
+    require(
+        error <= (_INT8_ERROR if int8 else _FLOAT_ERROR),
+        f"the exported model's outputs are off by {error:.2g}, so {out} was not written",
+    )
+    write_whole(out, content)
+    say(f"Ran the exported model: its {'surest ' * int8}outputs are within {error:.2g} of jdet's.")
+    return out
+
+
+def _noise(size_hw: tuple[int, int]) -> np.ndarray:
+    """Blocks of random colour."""
+    blocks = np.random.default_rng(0).random(
+        (_CHECKED_IMAGES, 3, *np.floor_divide(size_hw, 16)), np.float32
+    )
+    return blocks.repeat(16, 2).repeat(16, 3)
+
+
+def _letterboxed(data: DataSource, size_hw: tuple[int, int]) -> np.ndarray:
+    images = calibration_images(data, max(size_hw))
+    canvases = np.full((len(images), *size_hw, 3), FILL, np.uint8)
+    for (pixels, _), canvas in zip(images, canvases, strict=True):
+        fitting = min(np.divide(size_hw, pixels.shape[:2])) * max(pixels.shape[:2])
+        letterbox(load_image(pixels, int(fitting)).pixels[: size_hw[0], : size_hw[1]], canvas)
+    return canvases.transpose(0, 3, 1, 2) / np.float32(255)
+
+
+def _disagreement(runner: Runner, detector: Detector, images: np.ndarray, int8: bool) -> float:
+    """The largest error of a probability or of IoU; in int8, the mean over the surest boxes."""
+
+    @jax.jit
+    def run(variables: Any, images: jax.Array) -> jax.Array:
+        logits: Any = detector.network.apply(variables, images.transpose(0, 2, 3, 1))
+        return decode(logits, detector.config)
+
+    with executing(PLAIN), jax.default_matmul_precision("highest"):
+        wanted = np.asarray(run(detector.variables, images))
+    got = runner(np.ascontiguousarray(images))
+    wanted, got = (rows.reshape(-1, rows.shape[-1]).astype(float) for rows in (wanted, got))
+    # A pixel more on each side, since the IoU of specks means nothing.
+    boxes = (xywh_to_xyxy(rows[:, :4] + [0, 0, 2, 2]) for rows in (wanted, got))
+    errors = np.maximum(np.abs(got - wanted)[:, 4:].max(1), 1 - iou(*boxes))
+    return float(
+        errors[np.argsort(-wanted[:, 4])[:_CHECKED_BOXES]].mean() if int8 else errors.max()
+    )

@@ -1,0 +1,40 @@
+"""YOLOv5's `hyp.yaml` files as training options."""
+
+from pathlib import Path
+
+from jdet.console import say
+from jdet.data.parsing import numbers, read_yaml
+from jdet.errors import require
+
+_OPTIONS = {
+    "lr0": "learning_rate", "lrf": "final_rate", "warmup_bias_lr": "warmup_bias_rate",
+    "box": "box_gain", "cls": "class_gain", "obj": "objectness_gain",
+    "cls_pw": "class_positive_weight", "obj_pw": "objectness_positive_weight",
+    "anchor_t": "anchor_ratio", "fl_gamma": "focal_gamma",
+    "hsv_h": "hue", "hsv_s": "saturation", "hsv_v": "brightness",
+    "flipud": "flip_vertical", "fliplr": "flip_horizontal",
+}  # fmt: skip
+_SAME_NAMES = (
+    "momentum", "weight_decay", "warmup_epochs", "warmup_momentum",
+    "degrees", "translate", "scale", "shear", "mosaic", "mixup", "copy_paste",
+)  # fmt: skip
+_UNUSED = ("iou_t",)  # By YOLOv5 too.
+_ONLY_VALUES = {"perspective": 0, "label_smoothing": 0, "anchors": 3}
+
+
+def read_hyperparameters(path: Path) -> dict[str, float]:
+    """The file's values under jdet's names. One that jdet cannot follow is refused."""
+    content, options = read_yaml(path), {}
+    require(isinstance(content, dict), f"{path} is not a hyp.yaml: expected lines like `lr0: 0.01`")
+    for key, text in content.items():
+        is_known = key in (*_OPTIONS, *_SAME_NAMES, *_UNUSED, *_ONLY_VALUES)
+        require(is_known, f"{path}: {key!r} is not one of YOLOv5's hyperparameters")
+        (value,) = numbers([text], f"{path}: {key}")
+        if key in _ONLY_VALUES:
+            meant, only = round(value) if key == "anchors" else value, _ONLY_VALUES[key]
+            require(meant in (0, only), f"{path}: jdet can only follow {key} {only}, not {text}")
+        elif key not in _UNUSED:
+            options[_OPTIONS.get(key, key)] = value
+    if options.get("copy_paste"):
+        say("copy_paste acts on boxes in jdet; YOLOv5 skips it unless the labels are polygons.")
+    return options

@@ -1,0 +1,124 @@
+"""What `train` and `prune` share: from a job to a finished run folder."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+from jdet.console import say
+from jdet.data import Dataset, DecodedSplit, decode_split
+from jdet.data.survey import note_shared_images
+from jdet.hosts import is_leader
+from jdet.inference import Detector, note_crowded_images
+from jdet.io import load
+from jdet.loss import Targets
+from jdet.models import ModelConfig
+from jdet.models.custom import build_network
+from jdet.models.variables import example_images, variable_shapes
+from jdet.options import FineTuneOptions, TrainOptions
+from jdet.pruning import prunable_mask
+from jdet.tracing import channel_graph
+from jdet.tracing.trace import digest_program
+from jdet.training import Run, add_l1_penalty
+from jdet.training.loop import EpochCallback, Method, fit, is_finished
+from jdet.training.objective import ExtraLoss, Objective, make_loss, with_teacher
+from jdet.training.optimizer import make_optimizer
+from jdet.training.run import open_run
+
+_SPARSE_ELIGIBLE_FROM = 0.9
+
+
+class Job(NamedTuple):
+    """A model to train, and the user's code that goes with it.
+
+    Attributes:
+        make_detector: From the train split to the model that a new run starts with.
+        origin: Describes that model; a run resumes only with the same description.
+        parent: The model that it was cut from, which teaches it.
+    """
+
+    make_detector: Callable[[DecodedSplit], Detector]
+    origin: dict[str, Any]
+    config: ModelConfig
+    module: nn.Module | None
+    extra_loss: ExtraLoss | None
+    on_epoch: EpochCallback | None
+    report: bool
+    parent: Detector | None = None
+
+
+def run_training(job: Job, dataset: Dataset, options: TrainOptions, out: Path) -> Run:
+    """Check the data and the folder, train or resume, and write the report."""
+    assert options.image_size is not None
+    splits = {name: dataset.split(name) for name in ("train", "val")}
+    data = {"classes": dataset.names, "data": [split.fingerprint() for split in splits.values()]}
+    # A run may go on with a smaller micro-batch, since it may have moved to a smaller device.
+    settings = job.origin | data | vars(options) | _own_code(job, options) | {"micro_batch": None}
+    with open_run(out, settings) as (run, resumed):
+        if resumed is not None and is_finished(run, options):
+            say(f"{out} is already finished.")
+        else:
+            note_shared_images(splits)
+            note_crowded_images(splits["val"], "yolov5")
+            train, val = (decode_split(split, options.image_size) for split in splits.values())
+            if resumed is not None:
+                say(f"Resuming {out} in epoch {len(run.history) + 1}.")
+            start = job.make_detector(train) if resumed is None else load(run.last, job.module)
+            if options.epochs:
+                fit(run, resumed, start, train, val, options, _method(job, start, options))
+            else:
+                run.save(start, [])
+        if job.report and is_leader() and not run.report.exists():
+            from jdet.report.run_page import write_run_page  # Matplotlib is slow to import.
+
+            write_run_page(run, load(run.best, job.module), splits["val"], job.parent)
+        return run
+
+
+def _method(job: Job, start: Detector, options: TrainOptions) -> Method:
+    objective = Objective(make_loss(start, options, job.extra_loss))
+    if job.parent and isinstance(options, FineTuneOptions) and options.distill:
+        objective = with_teacher(objective.loss, job.parent, options.distill, options)
+    # A sparse run scores best before the penalty has done its work, so only its end can win.
+    eligible = math.ceil(_SPARSE_ELIGIBLE_FROM * options.epochs) if options.is_sparse else 1
+    optimizer = make_optimizer(options, _penalties(start, options))
+    return Method(objective, optimizer, eligible, job.on_epoch)
+
+
+def _penalties(detector: Detector, options: TrainOptions) -> list[optax.GradientTransformation]:
+    if not options.is_sparse:
+        return []
+    graph = channel_graph(detector.network, detector.variables, example_images())
+    params = detector.variables["params"]
+    return [
+        add_l1_penalty(strength, prunable_mask(graph, params, name, options.residuals))
+        for name, strength in (("scale", options.sparsity), ("bias", options.bias_sparsity))
+        if strength
+    ]
+
+
+def _own_code(job: Job, options: TrainOptions) -> dict[str, str]:
+    """Digests of what the user's module, loss term and optimiser compute, as settings."""
+    optimizer: Any = options.optimizer
+    if job.module is None and job.extra_loss is None and isinstance(optimizer, str):
+        return {}
+    network, images = build_network(job.config, job.module), example_images()
+    variables, digests = variable_shapes(network), {}
+    if job.module is not None:
+        digests["module"] = digest_program(network.apply, variables, images)
+    if job.extra_loss is not None:
+        index = np.zeros(8, np.int32)
+        targets = Targets(index, index, np.zeros((8, 4), np.float32), index > 0)
+        logits = jax.eval_shape(network.apply, variables, images)
+        digests["extra_loss"] = digest_program(job.extra_loss, logits, targets)
+    if not isinstance(optimizer, str):
+        digests["optimizer"] = digest_program(
+            lambda params: optimizer.update(params, optimizer.init(params), params),
+            variables["params"],
+        )
+    return digests

@@ -1,0 +1,58 @@
+"""`jdet check`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tyro.conf import Positional
+
+import jdet
+from jdet.cli.program import print_json
+from jdet.console import printable
+from jdet.errors import require
+from jdet.report.tables import print_table
+
+if TYPE_CHECKING:
+    from jdet.api.checking import Checked
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Check:
+    """Describe a dataset, and list every problem in it."""
+
+    data: Positional[Path]
+    """A data.yaml, a dataset folder or tfds:NAME."""
+    image_size: int = 640
+    """The size at which boxes and anchors are measured."""
+    json: bool = False
+    """Print JSON."""
+
+    def run(self, **stated: Any) -> None:
+        checked = jdet.check(**stated)
+        if self.json:
+            print_json(checked.to_json())
+        else:
+            self._print(checked)
+        errors = checked.errors
+        require(not errors, f"{len(errors)} errors; the first is {errors and errors[0]}")
+
+    def _print(self, checked: "Checked") -> None:
+        if splits := checked.splits:
+            print_table(
+                f"Box sides are √area at {self.image_size} px: least, quartiles and most",
+                ("Split", "Images", "Backgrounds", "Boxes", "Box sides", "Anchor recall"),
+                (
+                    (
+                        *(name, split.images, split.backgrounds, split.boxes),
+                        " ".join(f"{side:.0f}" for side in split.box_sides),
+                        "-" if split.anchor_recall is None else f"{split.anchor_recall:.3f}",
+                    )
+                    for name, split in splits.items()
+                ),
+            )
+            print("Training fits new anchors if YOLOv5's recall is under 0.98.\n")
+            counts = (split.per_class for split in splits.values())
+            print_table("Boxes", ("Class", *splits), zip(checked.classes, *counts, strict=True))
+        print(f"\n{len(checked.problems) or 'No'} problems.")
+        for problem in checked.problems:
+            print(printable(f"{'error' if problem.is_error else 'warning'}: {problem}"))

@@ -1,0 +1,41 @@
+"""Copies of labelled images in which a part of every object is hidden."""
+
+import numpy as np
+
+from jdet.boxes import Kind
+from jdet.data.arrays import from_arrays
+from jdet.data.dataset import Dataset
+from jdet.data.images import load_image
+from jdet.errors import JdetError
+
+HIDDEN_SHARES = (0.3, 0.6)
+_MOST_IMAGES = 500
+
+
+def occluded_copy(data: Dataset, split: str, long_side: int, seed: int = 0) -> Dataset:
+    """The split, with a strip along one side of each object covered by another training image."""
+    random, source, others = np.random.default_rng(seed), data.split(split), data.split("train")
+    images, boxes, labels = [], [], []
+    for index in np.sort(random.permutation(len(source))[:_MOST_IMAGES]):
+        try:
+            pixels = load_image(source.images[index], long_side).pixels.copy()
+            cover = load_image(others.images[random.integers(len(others))], long_side).pixels
+        except JdetError:  # Training and scoring name these.
+            continue
+        truths = source.truths(index, np.array(pixels.shape[1::-1]))
+        counts = truths.kinds == Kind.OBJECT
+        for box in truths.xyxy[counts]:
+            side, strip = random.integers(4), box.copy()
+            strip[side - 2] = box[side] + (box[side - 2] - box[side]) * random.uniform(
+                *HIDDEN_SHARES
+            )
+            left, top, right, bottom = strip.round().astype(int)
+            rows, columns = (
+                (np.arange(length) + random.integers(max(side - length, 0) + 1)) % side
+                for length, side in zip((bottom - top, right - left), cover.shape, strict=False)
+            )
+            pixels[top:bottom, left:right] = cover[np.ix_(rows, columns)]
+        images.append(pixels)
+        boxes.append(truths.xyxy[counts])
+        labels.append(truths.labels[counts])
+    return from_arrays(data.names, **{split: (images, boxes, labels)})

@@ -1,0 +1,86 @@
+"""Writing any dataset as a TensorFlow Datasets one, without TensorFlow."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from jdet.console import say
+from jdet.data.dataset import Dataset, Split
+from jdet.data.images import load_image
+from jdet.data.tfds import KIND_FLAGS
+from jdet.errors import JdetError, require, require_free
+
+_VERSION = "1.0.0"
+
+
+def write_tfds(dataset: Dataset, name: str, data_dir: str | os.PathLike[str] | None) -> Path:
+    """Prepare the set under this name, and return its folder. No set is replaced."""
+    import tensorflow_datasets as tfds
+
+    require(
+        re.fullmatch("[a-z][a-z0-9]*(_[a-z0-9]+)*", name),
+        f"a TFDS name is lower-case words joined by underscores, not {name!r}",
+    )
+    require(len(set(dataset.names)) == len(dataset.names), "TFDS needs each class name only once")
+    root = Path(data_dir or tfds.core.utils.file_utils.get_default_data_dir()).absolute()
+    require_free([root / name / _VERSION])
+    splits = {split: dataset.split(split, labelled=False) for split in dataset.readers}
+    objects = {
+        "bbox": tfds.features.BBoxFeature(),
+        "label": tfds.features.ClassLabel(names=dataset.names),
+        "area_fraction": np.float32,
+    } | dict.fromkeys(KIND_FLAGS, np.bool_)
+    features = {
+        "image": tfds.features.Image(),
+        "image/filename": tfds.features.Text(),
+        "objects": tfds.features.Sequence(objects),
+    }
+    examples = {key.replace("-", "_"): _examples(split) for key, split in splits.items()}
+    gcs = tfds.core.utils.gcs_utils
+    before, gcs._is_gcs_disabled = gcs._is_gcs_disabled, True  # It would ask a server for the name.
+    try:
+        builder = tfds.dataset_builders.store_as_tfds_dataset(
+            name,
+            _VERSION,
+            tfds.features.FeaturesDict(features),
+            examples,
+            data_dir=root,
+            file_format="array_record",
+            disable_shuffling=True,
+        )
+    finally:
+        gcs._is_gcs_disabled = before
+    return Path(builder.data_dir)
+
+
+def _examples(split: Split) -> Iterator[tuple[int, dict[str, Any]]]:
+    for index, image in enumerate(split.images):
+        try:
+            encoded = _upright_rgb(image)
+        except JdetError as error:
+            say(f"Skipped: {error}")
+            continue
+        own = slice(*split.starts[index : index + 2])
+        objects = {
+            "bbox": split.xyxy[own][:, [1, 0, 3, 2]],
+            "label": split.labels[own],
+            "area_fraction": split.areas[own].astype(np.float32),
+        } | {flag: split.kinds[own] == kind for flag, kind in KIND_FLAGS.items()}
+        yield index, {"image": encoded, "image/filename": image.name, "objects": objects}
+
+
+def _upright_rgb(path: Path) -> io.BytesIO:
+    """The file's own bytes if TFDS would decode them as jdet does; otherwise a PNG."""
+    pixels, encoded = load_image(path).pixels, io.BytesIO()
+    with Image.open(path) as image:
+        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        if image.format in ("JPEG", "PNG") and image.mode == "RGB" and is_upright:
+            return io.BytesIO(path.read_bytes())
+    Image.fromarray(pixels).save(encoded, "PNG")
+    return io.BytesIO(encoded.getvalue())

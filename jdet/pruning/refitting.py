@@ -1,0 +1,117 @@
+"""Refitting a cut model's layers to its parent's, first to last, by least squares."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array
+
+from jdet.data.placement import place_beside
+from jdet.models.variables import LeafPath, Variables
+from jdet.nn import Conv
+from jdet.nn.convolution import convolve
+from jdet.nn.normalization import EPSILON, per_channel
+from jdet.pruning.planning import PruningPlan
+from jdet.pruning.surgery import cut
+from jdet.runtime import compile_tuned
+from jdet.tracing.layers import visiting
+
+_MOST_SAMPLES = 65_536
+_RIDGE = 0.003
+
+
+def cut_and_refit(
+    plan: PruningPlan, module: nn.Module, variables: Variables, batches: Sequence[Array]
+) -> Variables:
+    """`cut`, with each conv layer then fitted to give what it gave before, on these images.
+
+    A layer is fitted to the inputs that the refitted layers before it really give, so it also
+    mends their errors. Batch statistics become those of the images. All pass through at once.
+    """
+    slim = cut(plan, variables)
+    inputs = place_beside((variables, slim), batches[0])
+    refitted = compile_tuned(functools.partial(_refit, plan, module))(*inputs, list(batches))
+    return unflatten_dict(flatten_dict(slim) | jax.device_get(refitted))
+
+
+def _spacing(x: Array, stride: int) -> int:
+    """How far apart the output pixels are that stand for a layer."""
+    return math.ceil(math.sqrt(math.prod(x.shape[:3]) / stride**2 / _MOST_SAMPLES))
+
+
+def _refit(
+    plan: PruningPlan, module: nn.Module, parent: Variables, slim: Variables, batches: list[Array]
+) -> dict[LeafPath, Array]:
+    images, old = jnp.concatenate(batches), flatten_dict(slim)
+    wanted: dict[LeafPath, Array] = {}
+    new: dict[LeafPath, Array] = {}
+
+    def record(layer: Conv, x: Array, run: Callable[[], Array]) -> Array:
+        output, step = run(), _spacing(x, layer.stride)
+        kept = np.flatnonzero(plan.keep[plan.graph.axes["params", *layer.path, "kernel"][-1]])
+        wanted[layer.path] = output[:, ::step, ::step].reshape(-1, output.shape[-1])[:, kept]
+        return output
+
+    def fit(layer: Conv, x: Array, run: Callable[[], Array]) -> Array:
+        kernel, bias = (("params", *layer.path, name) for name in ("kernel", "bias"))
+        norm = (*layer.path[:-1], "bn")
+        is_in_block = layer.name == "conv" and ("batch_stats", *norm, "mean") in old
+        if not is_in_block and bias not in old:
+            return run()
+        patches, targets = _patches(x, layer), wanted[layer.path]
+        weights = _solve(patches, targets, old[kernel].reshape(patches.shape[1], -1))
+        fitted = patches @ weights
+        new[kernel], offset = weights.reshape(old[kernel].shape), targets.mean(0) - fitted.mean(0)
+        if bias in old:
+            new[bias] = offset
+        else:
+            new.update(_renormalized(old, norm, fitted, offset))
+        return convolve(x, new[kernel], layer.stride) + per_channel(offset)
+
+    for variables, visit in ((parent, record), (slim, fit)):
+        with visiting(Conv, visit):
+            module.apply(variables, images)
+    return new
+
+
+def _patches(x: Array, layer: Conv) -> Array:
+    """What the kernel sees at each sampled pixel, as a row."""
+    size, step = layer.kernel_size, layer.stride * _spacing(x, layer.stride)
+    margin = ((size - 1) // 2,) * 2
+    padded = jnp.pad(x, [(0, 0), margin, margin, (0, 0)])
+    height, width = (side - size + 1 for side in padded.shape[1:3])
+    taps = [
+        padded[:, top : top + height : step, left : left + width : step]
+        for top, left in itertools.product(range(size), repeat=2)
+    ]
+    return jnp.concatenate(taps, -1).reshape(-1, size**2 * x.shape[-1])
+
+
+def _solve(inputs: Array, targets: Array, prior: Array) -> Array:
+    """Ridge regression with an intercept. It shrinks towards `prior`, more so with few samples."""
+    inputs, targets = (array - array.mean(0, keepdims=True) for array in (inputs, targets))
+    gram = jnp.matmul(inputs.T, inputs, precision="highest")
+    energy, strength = jnp.diag(gram), _RIDGE * (1 + 32 * inputs.shape[1] / len(inputs))
+    ridge = jnp.diag(strength * (energy + 0.01 * energy.mean()) + 1e-6)
+    return prior + jax.scipy.linalg.solve(
+        gram + ridge, inputs.T @ (targets - inputs @ prior), assume_a="pos"
+    )
+
+
+def _renormalized(
+    old: dict[LeafPath, Any], norm: LeafPath, outputs: Array, offset: Array
+) -> dict[LeafPath, Array]:
+    """A normalisation with the outputs' own statistics, equal to the old one after the offset."""
+    paths = [("params", *norm, name) for name in ("scale", "bias")]
+    paths += [("batch_stats", *norm, name) for name in ("mean", "var")]
+    scale, bias, old_mean, old_variance = (old[path] for path in paths)
+    gain, mean, variance = scale / jnp.sqrt(old_variance + EPSILON), outputs.mean(0), outputs.var(0)
+    values = (gain * jnp.sqrt(variance + EPSILON), bias + gain * (mean + offset - old_mean))
+    return dict(zip(paths, (*values, mean, variance), strict=True))

@@ -1,0 +1,150 @@
+"""jdet's cache folder: what is in it, its size limit, and results that are kept there."""
+
+import contextlib
+import hashlib
+import math
+import os
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from jdet.errors import JdetError, require
+from jdet.files import write_whole
+
+Result = TypeVar("Result")
+AnyPath = str | os.PathLike[str]
+
+_NAME = "[0-9a-f]" * 24
+# Only what matches is ever deleted, in case the folder also holds the user's own files.
+PARTS = {
+    "images": (f"images/{_NAME}/{_NAME}", f"images/{_NAME}/.*"),
+    "extracted": (f"extracted/{_NAME}", "extracted/.jdet*"),
+    "indexes": (f"indexes/{_NAME}",),
+    "compiled": ("compiled/*-cache", "compiled/xla_gpu_*"),
+}
+_DEFAULT_GIGABYTES = 50
+_INDEX_FORMAT = 1
+_FILES_WORTH_AN_INDEX, _BYTES_WORTH_AN_INDEX = 500, 4 << 20
+
+_in_use: set[Path] = set()
+
+
+class Entry(NamedTuple):
+    """A file or folder of the cache, and when it was last used."""
+
+    used: float
+    bytes: int
+    path: Path
+
+
+def cache_folder() -> Path:
+    """$JDET_CACHE, or a folder in the user's cache."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("JDET_CACHE") or user_cache / "jdet").absolute()
+
+
+def cache_limit() -> float:
+    """The bytes that the cache may hold: $JDET_CACHE_GB gigabytes."""
+    stated, gigabytes = os.environ.get("JDET_CACHE_GB") or _DEFAULT_GIGABYTES, math.nan
+    with contextlib.suppress(ValueError):
+        gigabytes = float(stated)
+    require(0 <= gigabytes < math.inf, f"JDET_CACHE_GB must be a number such as 50, not {stated!r}")
+    return gigabytes * 1e9
+
+
+def entries(parts: Iterable[str] = PARTS) -> Iterator[Entry]:
+    """What these parts of the cache hold."""
+    for path in (p for part in parts for name in PARTS[part] for p in cache_folder().glob(name)):
+        with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
+            size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+            yield Entry(path.stat().st_mtime, size, path)
+
+
+def remove(path: Path) -> None:
+    """Delete an entry, if it is still there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def trim(limit: float, parts: Iterable[str] = PARTS) -> None:
+    """Delete the entries that were used longest ago, but none that this process has used."""
+    held = sorted(entries(parts))
+    total = sum(entry.bytes for entry in held)
+    for entry in held:
+        if total > limit and entry.path not in _in_use:
+            remove(entry.path)
+            total -= entry.bytes
+
+
+def mark_used(path: Path) -> None:
+    """Put an entry last in line for deletion."""
+    _in_use.add(path)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        os.utime(path)
+
+
+@contextlib.contextmanager
+def new_entry(folder: Path, size: int) -> Iterator[Path]:
+    """Gives a folder to fill with about `size` bytes, then renames it, so no reader sees a part."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        trim(cache_limit() - size)
+        # Writing through a map onto a full disk kills the process, so ask first.
+        require(
+            shutil.disk_usage(folder.parent).free > size,
+            f"the cache needs {size / 1e9:.1f} GB in {cache_folder()}: free some space, or set "
+            "JDET_CACHE to another folder",
+        )
+        with tempfile.TemporaryDirectory(prefix=".jdet", dir=folder.parent) as scratch:
+            entry = Path(scratch, "entry")
+            entry.mkdir()
+            yield entry
+            try:
+                entry.rename(folder)
+            except OSError:
+                if not folder.exists():  # Otherwise another run has just made the same entry.
+                    raise
+    except OSError as error:
+        raise JdetError(
+            f"cannot cache images ({error}): set JDET_CACHE to another folder"
+        ) from None
+
+
+def digest(*values: object) -> str:
+    """A name for an entry that depends on these plain values."""
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:24]
+
+
+def stamp(path: AnyPath) -> tuple[int, ...]:
+    """What changes when the file does: its size first."""
+    try:
+        stat = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return (0,)
+    return (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def remembered(compute: Callable[[], Result], files: Sequence[AnyPath], *context: object) -> Result:
+    """The result, from the cache unless the files or the plain values that decide it changed."""
+    names = list(map(os.fspath, files))
+    stamps = list(map(stamp, names))
+    if len(files) < _FILES_WORTH_AN_INDEX and sum(s[0] for s in stamps) < _BYTES_WORTH_AN_INDEX:
+        return compute()
+    key = digest(_INDEX_FORMAT, Path(names[0]).absolute().as_posix(), names, stamps, context)
+    file = cache_folder() / "indexes" / key
+    with contextlib.suppress(OSError):
+        stored = file.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            mark_used(file)
+            return pickle.loads(stored[32:])
+    result = compute()
+    with contextlib.suppress(OSError):  # An index only saves time.
+        stored = pickle.dumps(result)
+        trim(cache_limit() - len(stored))
+        write_whole(file, hashlib.sha256(stored).digest() + stored)
+    return result

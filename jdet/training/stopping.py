@@ -1,0 +1,29 @@
+"""Ctrl-C and SIGTERM as requests to save and stop."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+from jdet.errors import Interrupted
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """Gives a list that a signal is added to. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise Interrupted("Stopped without saving this epoch.", number)
+        received.append(number)
+
+    is_main = threading.current_thread() is threading.main_thread()  # Only it gets signals.
+    before = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

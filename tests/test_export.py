@@ -1,0 +1,72 @@
+import ast
+import dataclasses
+
+import jax
+import onnx
+import onnxruntime
+import pytest
+
+import jdet
+from jdet.models import decode
+from jdet.nn import PLAIN, executing
+from tests.helpers import SMALLEST, assert_trees_close, random_detector, random_images
+
+NAMES = ["it's", "탑", '"]); exit(', "d", "e"]
+
+
+def expected_rows(detector, images):
+    with executing(PLAIN):
+        run = jax.jit(lambda v, x: decode(detector.network.apply(v, x), detector.config))
+        return run(detector.variables, images.transpose(0, 2, 3, 1))
+
+
+def run_onnx(path, images):
+    return onnxruntime.InferenceSession(path).run(["output0"], {"images": images})[0]
+
+
+def test_onnx_has_yolov5s_layout_and_metadata_and_any_batch(run, tmp_path):
+    jdet.save(detector := random_detector(names=NAMES), tmp_path / "model")
+    line = f"export {tmp_path}/model --out {tmp_path}/a.onnx --image-size 32 96"
+    assert run(line)[0] == 0 and "left alone" in run(line)[2]
+    onnx.checker.check_model(model := onnx.load(tmp_path / "a.onnx"), full_check=True)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    assert metadata["stride"] == "32" and ast.literal_eval(metadata["names"]) == dict(
+        enumerate(NAMES)
+    )
+    operators = [node.op_type for node in model.graph.node]
+    assert operators.count("Transpose") <= 2 * len(detector.config.levels)
+    images = random_images(3, 3, 32, 96)
+    assert_trees_close(run_onnx(tmp_path / "a.onnx", images), expected_rows(detector, images))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cbam": True, "involution": "full", "activation": "mish"},
+        {"version": "v5.0", "involution": "point", "activation": "hardswish"},
+        {"activation": "rrelu", "levels": (2, 3), "anchors": SMALLEST.anchors * 2},
+    ],
+)
+def test_every_kind_of_block_exports_for_any_size(tmp_path, changes):
+    detector = random_detector(dataclasses.replace(SMALLEST, **changes))
+    path, images = (
+        jdet.export(detector, out=tmp_path / "a.onnx", dynamic=True),
+        random_images(1, 3, 96, 32),
+    )
+    assert_trees_close(run_onnx(path, images), expected_rows(detector, images))
+
+
+def test_jax_export(tmp_path):
+    detector, images = random_detector(SMALLEST), random_images(3, 3, 64, 64)
+    content = jdet.export(detector, out=tmp_path / "a.jax").read_bytes()
+    rows = jax.export.deserialize(bytearray(content)).call(images)
+    assert_trees_close(rows, expected_rows(detector, images))
+
+
+def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
+    from jdet.io import onnx_rules
+
+    monkeypatch.setitem(onnx_rules._RULES, "logistic", onnx_rules._direct("Tanh"))
+    with pytest.raises(jdet.JdetError, match="was not written"):
+        jdet.export(random_detector(SMALLEST), out=tmp_path / "a.onnx")
+    assert not list(tmp_path.iterdir())
