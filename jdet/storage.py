@@ -131,7 +131,7 @@ def stamp(path: AnyPath) -> tuple[int, ...]:
 
 def remembered(compute: Callable[[], Result], files: Sequence[AnyPath], *context: object) -> Result:
     """The result, from the cache unless the files or the plain values that decide it changed."""
-    names = list(map(os.fspath, files))
+    names = [os.fspath(file) for file in files]
     stamps = list(map(stamp, names))
     if len(files) < _FILES_WORTH_AN_INDEX and sum(s[0] for s in stamps) < _BYTES_WORTH_AN_INDEX:
         return compute()

@@ -31,7 +31,7 @@ _PICTURES, _PICTURE_SIDE = 3, 480
 def listed_images(data: Dataset, split: str, listing: Path) -> Dataset:
     """The split's images that a text file names, one on a line, or that a folder has copies of."""
     if listing.is_dir():
-        names = [(image, image.name) for image in find_images(listing)]
+        names = [(str(image), image.name) for image in find_images(listing)]
     else:
         names = [(f"{listing}:{n}", PureWindowsPath(text).name) for n, text in text_rows(listing)]
     images = data.split(split).images

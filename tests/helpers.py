@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -6,7 +7,8 @@ import numpy as np
 from flax.traverse_util import path_aware_map
 from PIL import Image
 
-from jdet.inference import Detector
+import jdet
+from jdet.inference import Detector, suppress
 from jdet.models import Head, ModelConfig
 from jdet.models.config import COCO_ANCHORS
 from jdet.models.variables import variable_shapes
@@ -78,6 +80,20 @@ def assert_trees_close(actual, expected, tolerance=1e-4):
         np.testing.assert_allclose(
             got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max() + 1e-7
         )
+
+
+def score_onnx(path, detector, data):
+    """What `evaluate` gives when onnxruntime runs a dynamic file in the network's place."""
+    import onnxruntime
+
+    session, nms = onnxruntime.InferenceSession(path), jax.jit(suppress, static_argnums=1)
+
+    def detect(_, images, network, config, settings):
+        pixels = np.asarray(images).transpose(0, 3, 1, 2) / np.float32(255)
+        return nms(session.run(None, {"images": pixels})[0], settings)
+
+    with mock.patch("jdet.inference.detector._compiled_detect", lambda: detect):
+        return jdet.evaluate(detector, data)
 
 
 def write_files(root, files):

@@ -9,7 +9,7 @@ import pytest
 import jdet
 from jdet.models import decode
 from jdet.nn import PLAIN, executing
-from tests.helpers import SMALLEST, assert_trees_close, random_detector, random_images
+from tests.helpers import SMALLEST, assert_trees_close, random_detector, random_images, score_onnx
 
 NAMES = ["it's", "탑", '"]); exit(', "d", "e"]
 
@@ -70,3 +70,16 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(jdet.JdetError, match="was not written"):
         jdet.export(random_detector(SMALLEST), out=tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_scores_under_onnxruntime_on_real_images(pretrained, shared, tmp_path):
+    """int8 is calibrated on other images than it is scored on."""
+    detector, data = pretrained.with_image_size(320), shared / "data/coco128"
+    exact = jdet.export(detector, out=tmp_path / "a.onnx", dynamic=True)
+    options = {"dynamic": True, "int8": True, "data": shared / "data/coco50"}
+    rough = jdet.export(detector, out=tmp_path / "b.onnx", **options)
+    ours = jdet.evaluate(detector, data, precision="float32")
+    assert score_onnx(exact, detector, data).map == pytest.approx(ours.map, abs=0.002)
+    assert score_onnx(rough, detector, data).map50 > ours.map50 - 0.01
+    assert rough.stat().st_size < 0.4 * exact.stat().st_size
+    assert {"names", "stride"} <= {entry.key for entry in onnx.load(rough).metadata_props}

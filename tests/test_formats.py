@@ -1,5 +1,6 @@
 """One set in every format; `jdet check`; indexes; limits; the cache."""
 
+import dataclasses
 import json
 import os
 import struct
@@ -16,7 +17,7 @@ from jdet import storage
 from jdet.data import decode_split, from_arrays, load_dataset, parsing
 from jdet.data.images import load_image
 from jdet.data.visdrone import NAMES
-from tests.helpers import snapshot, write_files
+from tests.helpers import SMALLEST, random_detector, snapshot, write_files
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.integers(0, 256, (4, 48, 64, 3), np.uint8)
@@ -63,15 +64,13 @@ def write_set(root, kind):
 
 
 @pytest.fixture(scope="module")
-def detector(trained):
-    """It calls each of its five classes by two names."""
-    model = jdet.load(trained.best)
-    return jdet.Detector(
-        **{"config": (wide := model.for_classes(model.names * 2)).config},
-        variables=wide.variables,
-        names=NAMES,
-        image_size=64,
-    )
+def detector():
+    """Its anchors are near the boxes' sizes, so that it finds some by chance."""
+    anchors = (((12, 12), (14, 22), (22, 14)),)
+    model = random_detector(dataclasses.replace(SMALLEST, classes=10, anchors=anchors), NAMES)
+    for leaf in model.variables["params"]["head"]["p3"].values():
+        leaf /= 100
+    return model
 
 
 @pytest.mark.parametrize("kind", ["yolo", "voc", "coco", "visdrone", "tfds"])

@@ -203,4 +203,5 @@ def test_sparse_training_collapses_the_prunable_scales_only(micro, scenes, tmp_p
     run = jdet.train(scenes, out=tmp_path, weights=jdet.load(micro.best, Micro()), **options)
     assert run.best_epoch >= 9 and "The distribution of γ" in run.report.read_text()
     scales = scales_by_layer(jdet.load(run.best, Micro()).variables)
-    assert np.quantile(np.abs(scales["stem"]), 0.7) < 0.15 and np.median(scales["branch"]) > 0.7
+    assert np.quantile(np.abs(scales["stem"]), 0.7) < 0.15
+    assert np.abs([scales["down"], scales["branch"]]).mean() > 5 * np.abs(scales["stem"]).mean()

@@ -95,7 +95,7 @@ def _summarize(split: Split, survey: Survey, classes: int, image_size: int) -> S
         backgrounds=int(np.count_nonzero(np.diff(objects.starts)[readable] == 0)),
         per_class=np.bincount(objects.labels[boxes], minlength=classes).tolist(),
         box_sides=[round(float(side), 1) for side in quantiles],
-        anchor_recall=possible_recall(sides, np.float32(COCO_ANCHORS).reshape(-1, 2))
+        anchor_recall=possible_recall(sides, np.vstack(COCO_ANCHORS).astype(np.float32))
         if has_boxes
         else None,
     )

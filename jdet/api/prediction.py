@@ -70,7 +70,8 @@ def predict_each(
 
     def each() -> Iterator[Prediction]:
         stream = decoded_ahead(pictures(named), None if tile else detector.image_size)
-        with outputs.writing(names) if outputs else contextlib.nullcontext([]) as writers:
+        with contextlib.ExitStack() as stack:
+            writers = stack.enter_context(outputs.writing(names)) if outputs else []
             for picture, decoding in stream:
                 try:
                     decoded = decoding.result()

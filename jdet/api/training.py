@@ -51,7 +51,8 @@ def train(
         report: Write `report.html` at the end.
         **options: Fields of `TrainOptions`. `optimizer` may also be an optax transformation.
     """
-    settings = TrainOptions(**(read_hyperparameters(Path(hyp)) if hyp else {}) | options)
+    from_file: Any = read_hyperparameters(Path(hyp)) if hyp else {}
+    settings = TrainOptions(**from_file | options)
     require(settings.epochs > 0, "epochs must be at least 1")
     dataset = load_dataset(data)
     start = decide_start(dataset.names, model, weights, activation, settings.image_size)

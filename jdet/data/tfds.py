@@ -21,12 +21,14 @@ def read_tfds(name: str) -> Dataset:
     """The set of this name in $TFDS_DATA_DIR, or in this folder of one version."""
     import tensorflow_datasets as tfds
 
-    from_folder = Path(name, "dataset_info.json").is_file()
-    try:  # Both read only what is on disk, where `tfds.builder` would ask a server.
-        readers = tfds.core.read_only_builder
-        builder = (readers.builder_from_directory if from_folder else readers.builder_from_files)(
-            name
-        )
+    readers = tfds.core.read_only_builder  # It reads only what is on disk, and prepares nothing.
+    try:
+        if Path(name, "dataset_info.json").is_file():
+            builder = readers.builder_from_directory(name)
+        else:
+            builder = readers.builder_from_files(
+                name, data_dir=tfds.core.constants.get_default_data_dir()
+            )
     except Exception as error:  # Each part of TFDS has its own way to fail.
         cause = str(error).strip().partition("\n")[0]
         raise JdetError(

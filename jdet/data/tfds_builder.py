@@ -28,7 +28,7 @@ def write_tfds(dataset: Dataset, name: str, data_dir: str | os.PathLike[str] | N
         f"a TFDS name is lower-case words joined by underscores, not {name!r}",
     )
     require(len(set(dataset.names)) == len(dataset.names), "TFDS needs each class name only once")
-    root = Path(data_dir or tfds.core.utils.file_utils.get_default_data_dir()).absolute()
+    root = Path(data_dir or tfds.core.constants.get_default_data_dir()).absolute()
     require_free([root / name / _VERSION])
     splits = {split: dataset.split(split, labelled=False) for split in dataset.readers}
     objects = {
@@ -41,21 +41,23 @@ def write_tfds(dataset: Dataset, name: str, data_dir: str | os.PathLike[str] | N
         "image/filename": tfds.features.Text(),
         "objects": tfds.features.Sequence(objects),
     }
-    examples = {key.replace("-", "_"): _examples(split) for key, split in splits.items()}
-    gcs = tfds.core.utils.gcs_utils
-    before, gcs._is_gcs_disabled = gcs._is_gcs_disabled, True  # It would ask a server for the name.
-    try:
-        builder = tfds.dataset_builders.store_as_tfds_dataset(
-            name,
-            _VERSION,
-            tfds.features.FeaturesDict(features),
-            examples,
-            data_dir=root,
-            file_format="array_record",
-            disable_shuffling=True,
-        )
-    finally:
-        gcs._is_gcs_disabled = before
+
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+        VERSION = tfds.core.Version(_VERSION)
+
+        def _info(self) -> Any:
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
+            )
+
+        def _split_generators(self, _: Any) -> dict[str, Any]:
+            return {key.replace("-", "_"): _examples(split) for key, split in splits.items()}
+
+        _generate_examples = staticmethod(_examples)
+
+    Builder.name = name
+    builder = Builder(data_dir=root, file_format="array_record")
+    builder.download_and_prepare()
     return Path(builder.data_dir)
 
 

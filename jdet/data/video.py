@@ -52,8 +52,8 @@ def writing_like(source: Path, path: Path) -> Iterator[Callable[[np.ndarray], No
         stream = container.add_stream("h264", rate, {"preset": "veryfast"})
 
         def add(pixels: np.ndarray) -> None:
-            if not stream.codec_context.is_open:  # H.264 wants even sides.
-                stream.height, stream.width = (side + side % 2 for side in pixels.shape[:2])
+            if not (codec := stream.codec_context).is_open:  # H.264 wants even sides.
+                codec.height, codec.width = (side + side % 2 for side in pixels.shape[:2])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
 
         try:

@@ -1,7 +1,7 @@
 """Post-training quantisation of conv blocks to int8."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -26,9 +26,9 @@ class InputRange(NamedTuple):
     mean: np.ndarray
 
 
-def _gains_by_int8(kernel: Array) -> bool:
+def gains_by_int8(kernel_shape: Sequence[int]) -> bool:
     """Small blocks gain no time and lose most accuracy; XLA has no fast int8 for the narrowest."""
-    return math.prod(kernel.shape[:3]) >= _MIN_FAN_IN and min(kernel.shape[2:]) >= _MIN_WIDTH
+    return math.prod(kernel_shape[:3]) >= _MIN_FAN_IN and min(kernel_shape[2:]) >= _MIN_WIDTH
 
 
 def calibrate(
@@ -40,7 +40,7 @@ def calibrate(
         seen = {}
 
         def watch(layer: Conv, x: Array, run: Callable[[], Array]) -> Array:
-            if layer.name == "conv" and _gains_by_int8(layer.get_variable("params", "kernel")):
+            if layer.name == "conv" and gains_by_int8(layer.get_variable("params", "kernel").shape):
                 pixels = x.reshape(-1, x.shape[-1])
                 seen[layer.path[:-1]] = (pixels.min(0), pixels.max(0), pixels.mean(0))
             return run()

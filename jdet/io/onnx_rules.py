@@ -150,6 +150,21 @@ def _dynamic_slice(graph: Graph, equation: JaxprEqn, x: str, *starts: str) -> st
     return x
 
 
+def _gather(graph: Graph, equation: JaxprEqn, x: str, starts: str) -> str:
+    """Only as one slice, which is what indexing gives when a shape is symbolic."""
+    layout, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
+    require(
+        len(shape_of(equation.invars[1])) == 1, "cannot export indexing by an array or a stride"
+    )
+    axes, starts = layout.start_index_map, graph.cast(starts, np.int64)
+    ends = graph.add("Add", starts, graph.integers(sizes[axis] for axis in axes))
+    x, dropped = (
+        graph.add("Slice", x, starts, ends, graph.integers(axes)),
+        layout.collapsed_slice_dims,
+    )
+    return graph.add("Squeeze", x, graph.integers(dropped)) if dropped else x
+
+
 def _split(graph: Graph, equation: JaxprEqn, x: str) -> list[str]:
     ends, axis = np.cumsum(equation.params["sizes"]), equation.params["axis"]
     bounds = zip((0, *ends), ends, strict=False)
@@ -223,6 +238,7 @@ _RULES: dict[str, Rule] = {
     "dim_as_value": lambda g, e: g.cast(g.add("Squeeze", g.integers([e.params["dim"]])), np.int32),
     "dot_general": _matrix_product,
     "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
     "integer_pow": lambda g, e, x: g.add("Pow", x, _like_result(g, e, e.params["y"])),
     "iota": _iota,
     "ne": lambda g, e, a, b: g.add("Not", g.add("Equal", a, b)),

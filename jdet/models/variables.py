@@ -36,7 +36,8 @@ def _as_module(network: ModelConfig | nn.Module) -> nn.Module:
 def variable_shapes(network: ModelConfig | nn.Module) -> Variables:
     """The shapes of a fresh network's variables, without making them."""
     with executing(PLAIN):
-        return jax.eval_shape(_as_module(network).init, jax.random.key(0), example_images())
+        init = _as_module(network).init
+        return jax.eval_shape(lambda images: init(jax.random.key(0), images), example_images())
 
 
 def initialize(network: ModelConfig | nn.Module, seed: int = 0) -> Variables:

@@ -90,7 +90,9 @@ def plot_scales(scales: Mapping[str, np.ndarray], axes: Axes | None = None) -> F
     axes = axes or Figure((9, 3.5), layout="constrained").subplots()
     top = max(np.quantile(np.abs(values), 0.995) for values in scales.values())
     for name, values in scales.items():
-        axes.hist(np.abs(values), 60, (0, top + 1e-6), histtype="step", label=name, log=True)
+        axes.hist(
+            np.abs(values), bins=60, range=(0, top + 1e-6), histtype="step", label=name, log=True
+        )
     axes.set(xlabel="|γ|", ylabel="channels")
     axes.legend()
     return cast(Figure, axes.figure)
