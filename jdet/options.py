@@ -212,12 +212,6 @@ class FineTuneOptions(TrainOptions):
     """Measure batch statistics afresh for each validation; not for a budget."""
     accumulate: int | None = 1
     """Batches summed into an update."""
-    distill: float = 0.0
-    """Weight of the loss against the parent's outputs; 0.1 for a budget."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_within(self, 0, math.inf, "distill")
 
 
 BUDGET_DEFAULTS = {
@@ -225,6 +219,5 @@ BUDGET_DEFAULTS = {
     "optimizer": "muon",
     "final_rate": 0.01,
     "recalibrate": False,
-    "distill": 0.1,
 }
 """Where fine-tuning after a cut to a budget departs from `FineTuneOptions`."""

@@ -22,7 +22,7 @@ from jdet.files import write_whole
 from jdet.hosts import is_leader
 from jdet.inference import Detector
 from jdet.io import ModelSource, load
-from jdet.loss import distillation_curvature
+from jdet.loss import logit_curvature
 from jdet.models.variables import Variables, count_parameters, example_images, fingerprint
 from jdet.nn import Execution, executing
 from jdet.options import BUDGET_DEFAULTS, FineTuneOptions
@@ -130,7 +130,7 @@ def _budget_cutter(
         steps = math.ceil(min(count, _MOST_REFITTING_IMAGES) / size)
         batches = Batches(train_split, settings, size, settings.seed, epochs=2 * steps)
         images = [images for images, _ in batches.iterate(range(steps))]
-        seen = pruning.measure_sensitivity(network, variables, images, distillation_curvature)
+        seen = pruning.measure_sensitivity(network, variables, images, logit_curvature)
         importance = pruning.refit_importance(graph, variables, seen)
         plan = pruning.plan_by_budget(costs, importance, measure, share)
         return plan, pruning.cut_and_refit(plan, network, variables, images)

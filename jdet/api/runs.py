@@ -20,13 +20,13 @@ from jdet.loss import Targets
 from jdet.models import ModelConfig
 from jdet.models.custom import build_network
 from jdet.models.variables import example_images, variable_shapes
-from jdet.options import FineTuneOptions, TrainOptions
+from jdet.options import TrainOptions
 from jdet.pruning import prunable_mask
 from jdet.tracing import channel_graph
 from jdet.tracing.trace import digest_program
 from jdet.training import Run, add_l1_penalty
 from jdet.training.loop import EpochCallback, Method, fit, is_finished
-from jdet.training.objective import ExtraLoss, Objective, make_loss, with_teacher
+from jdet.training.objective import ExtraLoss, make_loss
 from jdet.training.optimizer import make_optimizer
 from jdet.training.run import open_run
 
@@ -39,7 +39,7 @@ class Job(NamedTuple):
     Attributes:
         make_detector: From the train split to the model that a new run starts with.
         origin: Describes that model; a run resumes only with the same description.
-        parent: The model that it was cut from, which teaches it.
+        parent: The model that it was cut from.
     """
 
     make_detector: Callable[[DecodedSplit], Detector]
@@ -81,13 +81,10 @@ def run_training(job: Job, dataset: Dataset, options: TrainOptions, out: Path) -
 
 
 def _method(job: Job, start: Detector, options: TrainOptions) -> Method:
-    objective = Objective(make_loss(start, options, job.extra_loss))
-    if job.parent and isinstance(options, FineTuneOptions) and options.distill:
-        objective = with_teacher(objective.loss, job.parent, options.distill, options)
     # A sparse run scores best before the penalty has done its work, so only its end can win.
     eligible = math.ceil(_SPARSE_ELIGIBLE_FROM * options.epochs) if options.is_sparse else 1
     optimizer = make_optimizer(options, _penalties(start, options))
-    return Method(objective, optimizer, eligible, job.on_epoch)
+    return Method(make_loss(start, options, job.extra_loss), optimizer, eligible, job.on_epoch)
 
 
 def _penalties(detector: Detector, options: TrainOptions) -> list[optax.GradientTransformation]:

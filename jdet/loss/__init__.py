@@ -1,7 +1,7 @@
-"""Target assignment, the detection loss and distillation."""
+"""Target assignment, the detection loss, and the curvature that pruning weighs errors by."""
 
 from jdet.loss.assignment import Targets
+from jdet.loss.curvature import logit_curvature
 from jdet.loss.detection import Gains, detection_loss
-from jdet.loss.distillation import distillation_curvature, distillation_loss
 
-__all__ = ["Gains", "Targets", "detection_loss", "distillation_curvature", "distillation_loss"]
+__all__ = ["Gains", "Targets", "detection_loss", "logit_curvature"]

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,16 +18,16 @@ from jdet.data.plan import output_size
 from jdet.errors import Interrupted, require
 from jdet.hosts import from_leader, highest_of_all, is_leader
 from jdet.inference import Detector, evaluate_split
+from jdet.loss import Targets
 from jdet.nn import Execution, executing
 from jdet.options import TrainOptions
 from jdet.pruning.recalibration import CALIBRATION_IMAGES, recalibrate
 from jdet.runtime import resolve_precision
 from jdet.training.memory import count_passes, fitting_images
-from jdet.training.objective import Objective
 from jdet.training.optimizer import Optimizer, frozen_mask
 from jdet.training.run import Epoch, Run
 from jdet.training.schedule import Rates, Schedule
-from jdet.training.step import Step, TrainState, initial_state, make_step
+from jdet.training.step import Loss, Step, TrainState, initial_state, make_step
 from jdet.training.stopping import noting_signals
 
 EpochCallback = Callable[[Epoch, Detector], object]
@@ -43,7 +43,7 @@ class Method(NamedTuple):
         first_eligible_epoch: Earlier epochs are `best` only until the next one ends.
     """
 
-    objective: Objective
+    loss: Loss
     optimizer: Optimizer
     first_eligible_epoch: int = 1
     on_epoch: EpochCallback | None = None
@@ -67,8 +67,9 @@ def fit(
     batches = _batches(run, start, train, options, execution)
     per_epoch, mesh = batches.steps_per_epoch, batches.mesh
     schedule, frozen = Schedule(options, per_epoch), frozen_mask(start.variables, options.freeze)
-    loss, prepare = method.objective
-    step = make_step(start.network, loss, method.optimizer, mesh, execution, batches.passes, frozen)
+    step = make_step(
+        start.network, method.loss, method.optimizer, mesh, execution, batches.passes, frozen
+    )
     state = initial_state(start.variables, method.optimizer, schedule(0), options.seed)
     if resumed is not None:
         state = jax.tree.unflatten(jax.tree.structure(state), resumed)
@@ -85,7 +86,7 @@ def fit(
             steps = range(run.steps(per_epoch), epoch * per_epoch)
             title = f"Epoch {epoch}/{options.epochs}"
             inputs = (
-                (images, prepare(images, targets), place(schedule(index), mesh, WHOLE))
+                (images, targets, place(schedule(index), mesh, WHOLE))
                 for index, (images, targets) in zip(steps, stream, strict=False)
             )
             # Several hosts go on to the epoch's end, where they can agree to stop.
@@ -157,7 +158,7 @@ def _batches(
 def _run_steps(
     step: Step,
     state: TrainState,
-    inputs: Iterator[tuple[Array, Any, Rates]],
+    inputs: Iterator[tuple[Array, Targets, Rates]],
     count: int,
     terms: list[list[float]],
     signals: list[int],

@@ -19,7 +19,7 @@ from jdet.runtime import compile_tuned
 from jdet.training.optimizer import Optimizer
 from jdet.training.schedule import EVERY_STEP, Rates
 
-Loss = Callable[[Any, Any], tuple[Array, Array]]
+Loss = Callable[[Any, Targets], tuple[Array, Array]]
 """From a network's outputs and their targets to the loss, and a vector of terms to report."""
 
 _EMA_DECAY, _EMA_RAMP = 0.9999, 2000

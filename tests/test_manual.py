@@ -1,0 +1,172 @@
+"""The README's and the manual's commands and programs, and the examples, run as they are written.
+
+So that each compiles in a moment, YOLOv5's body is shrunk to a few layers, runs have one epoch at
+64 px, and the recipes' sweeps are short. `test_building_recipe` runs the real network.
+"""
+
+import dataclasses
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+import jdet
+from jdet.api import pruning, runs, training
+from jdet.cli import main
+from jdet.cli.program import run_program
+from jdet.data.occlusion import occluded_copy
+from jdet.models import ModelConfig
+from jdet.nn import ConvBlock
+from recipes import building, building_paper, visdrone
+from recipes.building_experiments import listed_images
+from tests.helpers import random_detector, write_files
+from tests.test_predict import write_video
+
+ROOT = Path(__file__).parents[1]
+NAVIGATION = yaml.safe_load((ROOT / "mkdocs.yml").read_text())["nav"]
+PAGES = ["README.md", *(f"docs/{page}" for entry in NAVIGATION for page in entry.values())]
+RECIPES = {"recipes.building": building.Building, "recipes.visdrone": visdrone.VisDrone}
+
+
+class Backbone(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, images, train=False):
+        x = ConvBlock(48, 3, 4, self.config.activation, name="stem")(images, train)
+        x = ConvBlock(256, 3, 2, self.config.activation, name="down3")(x, train)
+        return {3: x}
+
+
+class Neck(Backbone):
+    def __call__(self, features, train=False):
+        return features
+
+
+@pytest.fixture(scope="module")
+def desk(scenes, tmp_path_factory):
+    """A working folder with all that the manual's commands name."""
+    folder = shutil.copytree(scenes.parent, tmp_path_factory.mktemp("manual") / "desk")
+    one_level = {"levels": (3,), "anchors": (((8, 12), (16, 20), (28, 24)),), "neck": "standard"}
+
+    def briefly(job, dataset, options, out):
+        small = {"epochs": min(options.epochs, 1), "batch_size": 8, "crop": None, "image_size": 64}
+        job = job._replace(report=out.name in ("first", "small", "baseline"))
+        return runs.run_training(job, dataset, dataclasses.replace(options, **small), out)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, config in jdet.models.PRESETS.items():
+            patch.setitem(jdet.models.PRESETS, name, dataclasses.replace(config, **one_level))
+        for module in (jdet.models, jdet.models.network):
+            patch.setattr(module, "Backbone", Backbone)
+            patch.setattr(module, "Neck", Neck)
+        for module in (training, pruning):
+            patch.setattr(module, "run_training", briefly)
+        decide = training.decide_start
+        patch.setattr(training, "decide_start", lambda *stated: decide(*stated[:-1], 64))
+        patch.setattr(building_paper, "RATES", (0.7,))
+        patch.setattr(building_paper, "ACTIVATION_RATES", (0.7,))
+        patch.setattr(building_paper, "ACTIVATIONS", ("mish", "rrelu"))
+        patch.setattr(visdrone, "ABLATION", ("baseline", "hic"))
+        patch.setenv("TFDS_DATA_DIR", str(folder / "tfds"))
+        patch.chdir(folder)
+        for name in ("yolov5n", "yolov5s"):
+            jdet.save(random_detector(jdet.models.preset(name, 5)), f"{name}.pt")
+        for name in ("landmarks", "bccd", "visdrone640", "VisDrone"):
+            Path(name).symlink_to(scenes.parent)
+        shutil.copytree("images/val", "photos")
+        write_files(folder, {"hyp.yaml": "lr0: 0.02"})
+        write_video(folder / "clip.mp4", [0, 99])
+        yield folder
+
+
+def run_line(line):
+    match shlex.split(line, comments=True):
+        case ["jdet", *arguments]:
+            main(arguments)
+        case ["python", "-m", recipe, *arguments]:
+            run_program(recipe, RECIPES[recipe], arguments)
+        case _:  # The README's lines that install jdet, which CI has just done.
+            assert line.startswith("python3 -m venv .venv && ")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_pages_commands_and_programs_run(desk, page):
+    blocks = re.findall(r"(?s)```(sh|python)\n(.*?)```", (ROOT / page).read_text())
+    names = {"__name__": __name__}
+    for language, code in blocks:
+        if language == "python":
+            exec(compile(code, page, "exec"), names)
+        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
+            if line.startswith("jdet export"):  # Another page may have made the same file.
+                Path(shlex.split(line.partition("--out")[2])[0]).unlink(missing_ok=True)
+            run_line(line)
+
+
+def test_the_building_experiments_make_every_table_and_figure_and_share_stages(desk, capsys):
+    out = desk / "runs/experiments"
+    building.Building(data="data.yaml", weights="yolov5n.pt", experiments="all", out=out).run()
+    printed, notices = capsys.readouterr()
+    for words in ("Table 2", "Table 3", "Table 4", "Fig. 13", "0.729", "another photograph"):
+        assert words in printed and words in (out / "report.html").read_text()
+    assert len(re.findall("(?m)^Stage ", notices)) == len(list(out.glob("*/best"))) == 8
+    results = json.loads((out / "results.json").read_text())
+    assert results["rates"]["pruned at 0.7"] == results["stages"]["fine-tuned"]
+    for name in ("figure-10.jpg", "figure-11.png", "figure-12.png", "figure-13.png"):
+        with Image.open(out / name) as figure:
+            assert np.std(figure) > 10
+
+
+def test_occluded_images_are_listed_or_made(scenes, tmp_path):
+    data = jdet.data.load_dataset(scenes)
+    listing = write_files(tmp_path, {"a": "C:\\photos\\0002.jpg\r\n0000\r\n", "b": "9.jpg"})
+    chosen = listed_images(data, "val", listing / "a").split("val").images
+    assert [image.name for image in chosen] == ["0000.jpg", "0002.jpg"]
+    with pytest.raises(jdet.JdetError, match=r"b:1: .* no image named 9\.jpg"):
+        listed_images(data, "val", listing / "b")
+
+    plain, hidden = data.split("val"), occluded_copy(data, "val", 80).split("val")
+    np.testing.assert_allclose(hidden.xyxy, plain.xyxy, atol=1e-4)
+    for index, pair in enumerate(zip(plain.images, hidden.images, strict=True)):
+        changed = np.not_equal(*(jdet.data.images.load_image(path).pixels for path in pair)).any(2)
+        outside = changed.copy()
+        for left, top, right, bottom in plain.truths(index, (80, 80)).xyxy.round().astype(int):
+            assert 0.25 < changed[top:bottom, left:right].mean() < 0.8
+            outside[top:bottom, left:right] = False
+        assert not outside.any()
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
+
+
+def test_the_new_block_example(desk):
+    pruned = example("new_block")("data.yaml", "yolov5n.pt", "runs/block")
+    assert len(pruned.variables["params"]["attention"]["excite"]["bias"]) < 256
+
+
+def test_the_optax_example():
+    assert example("optax_loop")() > 0.95
+
+
+def test_the_onnx_example(desk):
+    label, score = example("photographs_to_onnx")("data.yaml", "yolov5n.pt", "runs/deployed")
+    (found,) = jdet.predict("runs/deployed/small/best", "images/val/0000.jpg", confidence=0)
+    assert score == pytest.approx(max(d.score for d in found.detections if d.label == label), 0.1)
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert {page.stem for page in tmp_path.glob("*.html")} >= {Path(p).stem for p in PAGES[1:]}
+    assert len(list(ROOT.glob("docs/*.md"))) == len(NAVIGATION)
