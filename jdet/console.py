@@ -20,4 +20,7 @@ def progress_bar() -> Progress:
     """A bar that shows on a terminal only, and leaves nothing behind."""
     description = TextColumn("{task.description}", markup=False)
     columns = (description, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    return Progress(*columns, console=_console, transient=True, disable=not _console.is_terminal)
+    shows = _console.is_terminal
+    return Progress(
+        *columns, console=_console, transient=True, disable=not shows, auto_refresh=shows
+    )

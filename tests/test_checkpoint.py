@@ -7,7 +7,7 @@ import pytest
 
 import jdet
 from jdet.inference import Suppression
-from jdet.io.checkpoint import load_progress
+from jdet.io.checkpoint import FORMAT, load_progress
 from jdet.models.variables import fingerprint
 from tests.helpers import random_detector, snapshot, write_files
 
@@ -30,10 +30,12 @@ def test_a_checkpoint_opens_whole_after_a_move(saved, tmp_path):
     chex.assert_trees_all_equal(loaded.variables, original.variables)
 
 
-def test_a_checkpoint_of_format_1_opens_whole():
-    """jdet 0.1.0 wrote it, with the image's detections in `expected.json`. Never make it anew."""
-    folder = Path(__file__).parent / "fixtures/format-1"
-    detector, progress = jdet.load(folder / "last"), load_progress(folder / "last")
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_checkpoint_of_every_format_opens_whole(version):
+    """Each fixture is the same run, saved by the first jdet with that format. Never remake one."""
+    folder = Path(__file__).parent / "fixtures"
+    last = folder / f"format-{version}"
+    detector, progress = jdet.load(last), load_progress(last)
     expected = json.loads((folder / "expected.json").read_text())
     assert (detector.names[2], detector.image_size) == ("clock tower", 64)
     assert fingerprint(detector.variables) == expected["variables"]
@@ -61,7 +63,7 @@ def test_damaged_arrays_are_noticed(saved, damage):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format": 2}, "upgrade jdet"),
+        ({"format": 3}, "upgrade jdet"),
         ({"format": "x"}, "damaged"),
         ({"names": list("edcba")}, "checksum"),
         ({"image_size": 96}, "checksum"),

@@ -72,9 +72,9 @@ def predict_each(
         stream = decoded_ahead(pictures(named), None if tile else detector.image_size)
         with contextlib.ExitStack() as stack:
             writers = stack.enter_context(outputs.writing(names)) if outputs else []
-            for picture, decoding in stream:
+            for picture, decode in stream:
                 try:
-                    decoded = decoding.result()
+                    decoded = decode()
                 except JdetError as error:
                     say(f"Skipped: {error}")
                     prediction, seen = Prediction(picture.name, [], str(error)), None

@@ -5,7 +5,7 @@ import functools
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,12 +96,14 @@ def _frames(path: Path) -> Iterator[Picture]:
 
 def decoded_ahead(
     stream: Iterable[Picture], long_side: int | None
-) -> Iterator[tuple[Picture, Future[Resized]]]:
+) -> Iterator[tuple[Picture, Callable[[], Resized]]]:
     """Threads decode the next few pictures while the device works on this one."""
-    started: collections.deque[tuple[Picture, Future[Resized]]] = collections.deque()
+    started: collections.deque[tuple[Picture, Callable[[], Resized]]] = collections.deque()
     with ThreadPoolExecutor(_AHEAD) as threads:
         for picture in stream:
-            started.append((picture, threads.submit(picture.load, long_side)))
+            load = functools.partial(picture.load, long_side)
+            # The first is wanted at once, so a thread would only add its own start.
+            started.append((picture, threads.submit(load).result if started else load))
             if len(started) > _AHEAD:
                 yield started.popleft()
     yield from started

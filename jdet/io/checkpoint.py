@@ -7,20 +7,21 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jdet.errors import JdetError, require
 from jdet.inference import Detector
 from jdet.models import ModelConfig
-from jdet.models.variables import fingerprint, fits
+from jdet.models.variables import Variables, fingerprint, fits
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION = "checkpoint.json"
 _VARIABLES, _TRAINING = "variables", "training"
 _OVERHEAD_BYTES = 1 << 20
@@ -37,22 +38,22 @@ def save(
     detector: Detector, path: str | os.PathLike[str], progress: Progress | None = None
 ) -> None:
     """Write a checkpoint folder. One that is already there is replaced only by a whole new one."""
-    trees = {_VARIABLES: jax.device_get(detector.variables)}
+    variables = jax.device_get(detector.variables)
+    flat = flatten_dict(variables)
+    trees = {_VARIABLES: _pack(flat.values())}
     description: dict[str, Any] = {
         "format": FORMAT,
         "config": dataclasses.asdict(detector.config),
         "names": list(detector.names),
         "image_size": detector.image_size,
-        "fingerprint": fingerprint(trees[_VARIABLES]),
+        "fingerprint": fingerprint(variables),
+        _VARIABLES: {"paths": json.dumps(list(flat)), "layout": _layout(flat.values())},
     }
     if detector.module is not None:
         description["module"] = type(detector.module).__name__
     if progress:
-        # As one array: Orbax's cost is mostly for each leaf, and this is written every epoch.
-        data = b"".join(leaf.tobytes() for leaf in progress.leaves) or b"\0"  # Never empty.
-        trees[_TRAINING] = {"bytes": np.frombuffer(data, np.uint8)}
-        layout = [[leaf.dtype.name, leaf.shape] for leaf in progress.leaves]
-        description[_TRAINING] = {"record": progress.record, "layout": json.dumps(layout)}
+        trees[_TRAINING] = _pack(progress.leaves)
+        description[_TRAINING] = {"record": progress.record, "layout": _layout(progress.leaves)}
 
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(trees))
     with _replacing(Path(path), description, size) as partial:
@@ -122,7 +123,7 @@ def load_checkpoint(path: Path, module: nn.Module | None = None) -> Detector:
         "jdet.load(path, model=module)",
     )
     config, names = ModelConfig(**description["config"]), tuple(description["names"])
-    variables = _restore(path, description, _VARIABLES)
+    variables = _variables(path, description)
     detector = Detector(config, variables, names, description["image_size"])
     if own:
         detector = dataclasses.replace(detector, module=module)
@@ -141,11 +142,33 @@ def load_progress(path: Path) -> Progress | None:
     description = _describe(path)
     if _TRAINING not in description:
         return None
-    data, leaves, offset = _restore(path, description, _TRAINING)["bytes"], [], 0
-    for dtype, shape in json.loads(description[_TRAINING]["layout"]):
+    return Progress(description[_TRAINING]["record"], _unpack(path, description, _TRAINING))
+
+
+def _pack(leaves: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    """As one array, never empty: Orbax's time and metadata are mostly for each leaf."""
+    return {"bytes": np.frombuffer(b"".join(leaf.tobytes() for leaf in leaves) or b"\0", np.uint8)}
+
+
+def _layout(leaves: Iterable[np.ndarray]) -> str:
+    return json.dumps([[leaf.dtype.name, leaf.shape] for leaf in leaves])
+
+
+def _unpack(path: Path, description: dict[str, Any], name: str) -> list[np.ndarray]:
+    data, leaves, offset = _restore(path, description, name)["bytes"], [], 0
+    for dtype, shape in json.loads(description[name]["layout"]):
+        if np.dtype(dtype).hasobject:
+            raise _damaged(path, "it holds more than numbers")
         leaves.append(np.ndarray(shape, dtype, data, offset).copy())
         offset += leaves[-1].nbytes
-    return Progress(description[_TRAINING]["record"], leaves)
+    return leaves
+
+
+def _variables(path: Path, description: dict[str, Any]) -> Variables:
+    if description["format"] == 1:  # It stored the tree itself.
+        return _restore(path, description, _VARIABLES)
+    paths = map(tuple, json.loads(description[_VARIABLES]["paths"]))
+    return unflatten_dict(dict(zip(paths, _unpack(path, description, _VARIABLES), strict=True)))
 
 
 def _checksum(description: dict[str, Any]) -> str:
