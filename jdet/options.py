@@ -209,7 +209,7 @@ class FineTuneOptions(TrainOptions):
     schedule: str = "cosine"
     """linear or cosine."""
     recalibrate: bool | None = True
-    """Measure batch statistics afresh for each validation; not for a budget."""
+    """Measure batch statistics afresh for each validation; False for a budget."""
     accumulate: int | None = 1
     """Batches summed into an update."""
 

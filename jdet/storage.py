@@ -1,15 +1,19 @@
 """jdet's cache folder: what is in it, its size limit, and results that are kept there."""
 
 import contextlib
+import gc
 import hashlib
 import math
 import os
 import pickle
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+from PIL import Image
 
 from jdet.errors import JdetError, require
 from jdet.files import write_whole
@@ -26,6 +30,7 @@ PARTS = {
     "compiled": ("compiled/*-cache", "compiled/xla_gpu_*"),
 }
 _DEFAULT_GIGABYTES = 50
+_LIVE_SECONDS = 24 * 3600
 _INDEX_FORMAT = 1
 _FILES_WORTH_AN_INDEX, _BYTES_WORTH_AN_INDEX = 500, 4 << 20
 
@@ -76,7 +81,10 @@ def trim(limit: float, parts: Iterable[str] = PARTS) -> None:
     held = sorted(entries(parts))
     total = sum(entry.bytes for entry in held)
     for entry in held:
-        if total > limit and entry.path not in _in_use:
+        # Another process may be filling this one, or reading its files.
+        is_live = entry.path.name.startswith(".") or entry.path.parent.name == "extracted"
+        is_live &= time.time() - entry.used < _LIVE_SECONDS
+        if total > limit and entry.path not in _in_use and not is_live:
             remove(entry.path)
             total -= entry.bytes
 
@@ -129,13 +137,33 @@ def stamp(path: AnyPath) -> tuple[int, ...]:
     return (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's collector would walk millions of new objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def remembered(compute: Callable[[], Result], files: Sequence[AnyPath], *context: object) -> Result:
     """The result, from the cache unless the files or the plain values that decide it changed."""
     names = [os.fspath(file) for file in files]
     stamps = list(map(stamp, names))
     if len(files) < _FILES_WORTH_AN_INDEX and sum(s[0] for s in stamps) < _BYTES_WORTH_AN_INDEX:
         return compute()
-    key = digest(_INDEX_FORMAT, Path(names[0]).absolute().as_posix(), names, stamps, context)
+    key = digest(
+        _INDEX_FORMAT,
+        Image.MAX_IMAGE_PIXELS,
+        Path(names[0]).absolute().as_posix(),
+        names,
+        stamps,
+        context,
+    )
     file = cache_folder() / "indexes" / key
     with contextlib.suppress(OSError):
         stored = file.read_bytes()

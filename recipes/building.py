@@ -28,6 +28,7 @@ from recipes.stages import (
     claim_folder,
     explain_figures,
     finish_page,
+    last_results,
     open_data,
     reported_split,
 )
@@ -85,8 +86,8 @@ class Building:
         assert recipe.out is not None
         weights = None if self.weights is None else jdet.load(self.weights)
         dataset, occluded = open_data(self.data) if self.data else None, None
-        if dataset and self.occluded:
-            occluded = listed_images(dataset, reported_split(dataset), self.occluded)
+        if dataset and recipe.occluded:
+            occluded = listed_images(dataset, reported_split(dataset), recipe.occluded)
         settings = dataclasses.asdict(recipe) | {"out": None}
         del settings["experiments"], settings["occluded"]
         claim_folder(recipe.out, settings, ["baseline"])
@@ -108,8 +109,9 @@ class Building:
         tables["stages"] = {name: experiments.measure(path) for name, path in checkpoints.items()}
         recipe._report(page, tables["stages"], split)
         if is_leader():
+            facts = {"split": split, "occluded": recipe.occluded and str(recipe.occluded)}
             rows = {key: {n: row._asdict() for n, row in t.items()} for key, t in tables.items()}
-            write_whole(recipe.out / "results.json", json.dumps({"split": split} | rows, indent=1))
+            write_whole(recipe.out / "results.json", json.dumps(facts | rows, indent=1))
         finish_page(page, recipe, recipe.out, split)
         print(printable(f"The pruned model is {checkpoints['fine-tuned']}."))
         return tables["stages"]
@@ -125,12 +127,15 @@ class Building:
         asked = (self.experiments,) if isinstance(self.experiments, str) else self.experiments
         for experiment in asked:
             require_choice("experiment", experiment, (*EXPERIMENTS, "all"))
-        experiments = tuple(name for name in EXPERIMENTS if {name, "all"} & {*asked})
+        before = last_results(Path(self.out or unset["out"]))  # What is in the report stays in it.
+        experiments = tuple(name for name in EXPERIMENTS if {name, "all"} & {*asked, *before})
+        occluded = self.occluded or before.get("occluded")
+        occluded = occluded and Path(occluded).absolute()
         require(
             not self.occluded or (self.data and "gridmask" in experiments),
             "--occluded needs --data and --experiments gridmask",
         )
-        recipe = dataclasses.replace(self, experiments=experiments, **unset)
+        recipe = dataclasses.replace(self, experiments=experiments, occluded=occluded, **unset)
         require_choice("activation", recipe.activation, jdet.nn.ACTIVATIONS)
         if recipe.model is not None:
             require_choice("model", recipe.model, jdet.models.PRESETS)

@@ -1,6 +1,7 @@
 """The building paper's Tables 2 to 4 and Figs. 10 to 13, with ours beside its own."""
 
 import dataclasses
+import filecmp
 import functools
 import math
 from collections.abc import Mapping
@@ -39,6 +40,10 @@ def listed_images(data: Dataset, split: str, listing: Path) -> Dataset:
     require(names, f"{listing} lists no image")
     for place, name in names:
         require(name in known, f"{place}: the {split} split has no image named {name}")
+    for image in images if listing.is_dir() else ():
+        for copy in (place for place, name in names if name == image.name):
+            is_same = filecmp.cmp(copy, image, shallow=False)
+            require(is_same, f"{copy} differs from {image}: --occluded picks the split's images")
     wanted = {name for _, name in names}
     chosen = [index for index, image in enumerate(images) if {image.name, image.stem} & wanted]
     subset = Dataset(data.names, {split: lambda: data.split(split).subset(np.array(chosen))})

@@ -11,6 +11,7 @@ import numpy as np
 
 import jdet
 from jdet.console import printable
+from jdet.data.parsing import read_json
 from jdet.errors import require, require_free
 from jdet.files import write_whole
 from jdet.hosts import is_leader
@@ -69,6 +70,14 @@ def claim_folder(out: Path, settings: Mapping[str, Any], runs: Iterable[str]) ->
         )
         return
     write_whole(record, text)
+
+
+def last_results(out: Path) -> dict[str, Any]:
+    """The folder's `results.json`; nothing if it has none."""
+    file = out / "results.json"
+    results = read_json(file) if file.exists() else {}
+    require(isinstance(results, dict), f"{file} is not this recipe's: choose another --out")
+    return results
 
 
 def measure(

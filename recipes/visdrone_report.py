@@ -13,7 +13,6 @@ from jdet.boxes import area
 from jdet.console import say
 from jdet.data import Dataset, Split
 from jdet.data.images import load_image
-from jdet.errors import JdetError
 from jdet.files import write_whole
 from jdet.hosts import is_leader
 from jdet.report.drawing import contact_sheet, draw_detections, with_caption
@@ -24,6 +23,7 @@ from recipes.stages import (
     add_figures,
     beside_paper,
     explain_figures,
+    last_results,
     measure,
     reported_split,
 )
@@ -60,12 +60,8 @@ _PICTURES, _PICTURE_SIDE = 3, 800
 
 def reported_seeds(out: Path) -> dict[str, int]:
     """How many seeds of each variant the folder's last report had, of the variants still there."""
-    file = out / _RESULTS
-    try:
-        seeds = json.loads(file.read_bytes())["seeds"] if file.exists() else {}
-        return {name: len(rows) for name, rows in seeds.items() if (out / name).exists()}
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise JdetError(f"{file} is not this recipe's: move it, or choose another --out") from None
+    seeds = last_results(out).get("seeds", {})
+    return {name: len(rows) for name, rows in seeds.items() if (out / name).exists()}
 
 
 def report(

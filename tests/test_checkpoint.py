@@ -75,8 +75,14 @@ def test_an_altered_description_is_noticed(saved, changes, cause):
         jdet.load(saved)
 
 
-def test_saving_never_replaces_a_folder_of_other_files(tmp_path):
-    before = snapshot(write_files(tmp_path, {"notes.txt": "mine"}))
+def test_saving_again_keeps_what_the_user_put_in_the_folder(saved):
+    jdet.save(random_detector(), write_files(saved, {"notes/a.txt": "mine"}))
+    assert jdet.load(saved).names[0] == "a" and (saved / "notes/a.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "checkpoint.json"])
+def test_saving_never_replaces_a_folder_of_other_files(tmp_path, name):
+    before = snapshot(write_files(tmp_path, {name: "mine"}))
     with pytest.raises(jdet.JdetError, match="left alone"):
         jdet.save(random_detector(), tmp_path)
     assert snapshot(tmp_path) == before

@@ -170,6 +170,15 @@ def test_an_index_is_reused_and_never_stale(kind, tmp_path, monkeypatch):
     np.testing.assert_allclose(
         load_dataset(data).split("val").xyxy * [64, 48, 64, 48], np.vstack(BOXES), atol=1e-4
     )
+    if kind == "yolo":
+        write_files(data, {"data.yaml": "val: val/images\nnames: [only]"})
+        assert jdet.check(data).errors
+        write_files(data, {"data.yaml": (tmp_path / "edited/data.yaml").read_text()})
+    else:
+        Image.new("RGB", (128, 96)).save(data / "val/images/0.png")
+        assert load_dataset(data).split("val").xyxy[0] * [128, 96, 128, 96] == pytest.approx(
+            BOXES[0][0]
+        )
     (data / "val/images/2.png").unlink()
     assert len(load_dataset(data).split("val")) == 3
 

@@ -52,9 +52,10 @@ def test_modes_keep_their_brightness(tmp_path, mode, colour, suffix):
 
 
 def test_images_without_a_set_range_are_refused(tmp_path):
-    Image.new("F", (4, 4)).save(tmp_path / "a.tiff")
-    with pytest.raises(JdetError, match="32-bit"):
-        load_image(tmp_path / "a.tiff")
+    for mode in "FI":
+        Image.new(mode, (4, 4)).save(tmp_path / "a.tiff")
+        with pytest.raises(JdetError, match="32-bit"):
+            load_image(tmp_path / "a.tiff")
     with pytest.raises(JdetError, match="uint8"):
         load_image(np.zeros((4, 4, 3)))
 

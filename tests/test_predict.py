@@ -77,6 +77,12 @@ def test_every_kind_of_output_holds_the_same_boxes(detector, tmp_path):
     )
 
 
+def test_an_iterator_of_paths_keeps_its_subfolders(detector, tmp_path):
+    photos = write_files(tmp_path / "photos", dict.fromkeys(["a/1.jpg", "b/1.jpg"]))
+    jdet.predict(detector, photos.rglob("*.jpg"), out=tmp_path / "out", **FEW)
+    assert (tmp_path / "out/a/1.jpg").exists() and (tmp_path / "out/b/1.jpg").exists()
+
+
 def test_names_stay_text_in_csv_and_in_a_notebook(detector, tmp_path):
     image = np.zeros((30, 40, 3), np.uint8)
     jdet.predict(detector.for_classes(["=1+1"]), image, out=tmp_path, save="csv", **FEW)

@@ -105,6 +105,7 @@ def test_coco_has_one_mapping_by_name(tmp_path, file, image):
     ("content", "cause"),
     [
         ('{"images": [', "not valid JSON"),
+        (coco({1: "cat"}, [{"category_id": 1, "bbox": [0.1, 0.2, 0.5, 0.5]}]), "not fractions"),
         (coco({1: "cat"}, [{}]), "has no 'category_id'"),
         (coco({1: "cat"}, [{"category_id": 2}]), "unlisted category"),
         (coco({1: "cat"}, [{"category_id": 1, "bbox": [1, 2]}]), "not valid COCO"),
@@ -265,3 +266,26 @@ def test_voc_trains_on_trainval_if_there_is_no_train_list(tmp_path):
         files |= {f"JPEGImages/{stem}.jpg": None, f"Annotations/{stem}.xml": xml}
     (image,) = load_dataset(write_files(tmp_path, files)).split("train").images
     assert image.stem == "a"
+
+
+def test_each_part_of_a_devkit_has_its_own_lists_in_any_letter_case(tmp_path):
+    for part, (train, val) in {"x": "ab", "y": "ba"}.items():
+        files = {"imagesets/main/Train.txt": f"photos/{train}.jpg", "imagesets/main/VAL.txt": val}
+        files |= {f"{stem}.xml": voc() for stem in "abc"} | {f"{stem}.jpg": None for stem in "abc"}
+        write_files(tmp_path / part, files)
+    dataset = load_dataset(tmp_path)
+    assert dataset.split("train").images == (tmp_path / "x/a.jpg", tmp_path / "y/b.jpg")
+    assert [problem.message for problem in dataset.problems] == ["Images in no list, skipped"] * 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train/labels.json": coco({1: "cat"}, [{"category_id": 1}]), "test/labels.json": "{"},
+        {"train/a.xml": voc(), "test/a.xml": voc(), "test/b.xml": "<"},
+    ],
+)
+def test_a_damaged_file_of_a_split_is_never_passed_over(tmp_path, files):
+    write_files(tmp_path, files | dict.fromkeys(["train/a.jpg", "test/a.jpg", "test/b.jpg"]))
+    with pytest.raises(jdet.JdetError, match="not valid"):
+        load_dataset(tmp_path).split("test")

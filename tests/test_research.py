@@ -1,5 +1,7 @@
 """The user's own module, optimiser, loss term and loop; frozen layers; hyp.yaml."""
 
+import functools
+
 import chex
 import flax.linen as nn
 import jax
@@ -13,7 +15,14 @@ from jdet.api.hyperparameters import read_hyperparameters
 from jdet.loss.detection import _cross_entropy
 from jdet.nn import ConvBlock
 from jdet.training import initial_state, make_loss, make_step
-from tests.helpers import MICRO_TRAINING, Micro, assert_trees_close, random_images, write_files
+from tests.helpers import (
+    MICRO_TRAINING,
+    Micro,
+    assert_trees_close,
+    random_images,
+    random_variables,
+    write_files,
+)
 
 
 class Stock(nn.Module):
@@ -29,8 +38,8 @@ class Stock(nn.Module):
         return [nn.Dense(2 * (5 + self.classes))(x).reshape(*x.shape[:3], 2, -1)]
 
 
-def pull_down(logits, targets):
-    return 100 * jnp.square(logits[0][..., 0] + 3).mean()
+def pull_down(logits, targets, field=0):
+    return 100 * jnp.square(logits[0][..., field] + 3).mean()
 
 
 def test_a_module_an_optimiser_a_loss_term_a_callback_and_frozen_layers(scenes, tmp_path):
@@ -48,9 +57,20 @@ def test_a_module_an_optimiser_a_loss_term_a_callback_and_frozen_layers(scenes, 
     assert_trees_close(*(Stock().apply(v, images) for v in (trained.folded(), trained.variables)))
 
     assert jdet.train(scenes, out=tmp_path, **options | {"optimizer": optax.adamw(0.05)}).history
-    for changed in ({"optimizer": optax.adamw(0.01)}, {"extra_loss": None}):
+    other_field = {"extra_loss": functools.partial(pull_down, field=1)}
+    for changed in ({"optimizer": optax.adamw(0.01)}, {"extra_loss": None}, other_field):
         with pytest.raises(jdet.JdetError, match="other settings"):
             jdet.train(scenes, out=tmp_path, **options | changed)
+
+
+def test_recalibration_follows_a_stock_layers_own_momentum():
+    images = random_images(4, 16, 16, 3)
+    variables = random_variables(Stock(), images)
+    measured = jdet.pruning.recalibrate(Stock(), variables, [images])
+    keep = {"capture_intermediates": True, "mutable": "intermediates"}
+    seen = jax.jit(lambda: Stock().apply(measured, images, **keep))()[1]["intermediates"]
+    expected = seen["conv"]["__call__"][0].mean((0, 1, 2))
+    assert_trees_close(measured["batch_stats"]["bn"]["mean"], expected, 0.02)
 
 
 def test_a_users_checkpoint_needs_its_module(micro):

@@ -154,3 +154,18 @@ def test_a_flat_folder_gets_a_stratified_val_split_with_copies_together(tmp_path
     assert np.bincount(val.labels).tolist() == [4, 4]
     assert not {p.read_bytes() for p in train.images} & {p.read_bytes() for p in val.images}
     assert "holding out 8 of 40" in capsys.readouterr().err
+
+
+def test_folders_in_capitals_are_splits_and_their_classes_must_agree(tmp_path):
+    for split in ("Train", "Val"):
+        write_files(tmp_path / split, {"classes.txt": "x\ny", "a.jpg": None, "a.txt": ROW})
+    assert load_dataset(tmp_path).split("val").images == (tmp_path / "Val/a.jpg",)
+    with pytest.raises(JdetError, match="numbers classes unlike"):
+        load_dataset(write_files(tmp_path, {"Val/classes.txt": "y\nx"}))
+
+
+def test_a_roboflow_export_inside_another_reads_its_own_images(tmp_path):
+    files = {"valid/images/a.jpg": None, "valid/labels/a.txt": ROW}
+    files["data.yaml"] = "val: ../valid/images\nnames: [x, y]\nroboflow: {version: 2}"
+    inner = write_files(write_files(tmp_path, files) / "v2", files)
+    assert load_dataset(inner).split("val").images == (inner / "valid/images/a.jpg",)

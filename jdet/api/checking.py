@@ -1,13 +1,14 @@
 """`jdet.check`."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jdet.data import Dataset, DataSource, Split, read_dataset
 from jdet.data.anchors import possible_recall
-from jdet.data.problems import FileError, Problem
+from jdet.data.problems import Problem
 from jdet.data.survey import Survey, shared_images, survey_images
 from jdet.errors import JdetError
 from jdet.models.config import COCO_ANCHORS
@@ -55,11 +56,14 @@ class Checked:
 def check(data: DataSource, *, image_size: int = 640) -> Checked:
     """Read every split, going on past each problem. It changes nothing."""
     require_image_size(image_size)
+    source = "the dataset" if isinstance(data, Dataset) else data
     try:
         dataset = read_dataset(data)
-    except FileError as error:
-        return Checked((), {}, [error.problem])
-    source = "the dataset" if isinstance(data, Dataset) else data
+    except JdetError as error:
+        if not Path(source).exists():
+            raise
+        message = str(error).removeprefix(f"{source}: ")
+        return Checked((), {}, [getattr(error, "problem", Problem(message, source, None, True))])
     problems, splits = list(dataset.problems), {}
     for name, read in dataset.readers.items():
         try:

@@ -56,6 +56,10 @@ def export(
     )
     require_free([out])
     detector = load(model)
+    require(
+        int8 or detector.int8_ranges is None,
+        "`quantize`'s calibration is not exported: pass int8=True and data, or the float model",
+    )
     sides = np.ravel(detector.image_size if image_size is None else image_size).tolist()
     require(len(sides) in (1, 2), "image size must be one side, or a height and a width")
     for side in sides:

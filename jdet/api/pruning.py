@@ -35,6 +35,7 @@ from jdet.tracing import channel_graph
 from jdet.training import Run
 from jdet.training.loop import EpochCallback
 from jdet.training.objective import ExtraLoss
+from jdet.training.optimizer import frozen_mask
 
 Cutter = Callable[[DecodedSplit], tuple[PruningPlan, Variables]]
 
@@ -82,6 +83,7 @@ def prune(
     parent = whole.for_classes(dataset.names).with_image_size(settings.image_size)
     parent = dataclasses.replace(parent, int8_ranges=None)
     settings = dataclasses.replace(settings, image_size=parent.image_size)
+    frozen_mask(parent.variables, settings.freeze)  # Refuses a wrong name now.
     if ratio is not None:
         require_ratio(ratio)
         cutter: Cutter = functools.partial(_cut_by_ratio, parent, settings, ratio, rank_bias)

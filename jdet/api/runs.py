@@ -19,7 +19,7 @@ from jdet.io import load
 from jdet.loss import Targets
 from jdet.models import ModelConfig
 from jdet.models.custom import build_network
-from jdet.models.variables import example_images, variable_shapes
+from jdet.models.variables import RANDOM_STREAMS, example_images, variable_shapes
 from jdet.options import TrainOptions
 from jdet.pruning import prunable_mask
 from jdet.tracing import channel_graph
@@ -106,8 +106,13 @@ def _own_code(job: Job, options: TrainOptions) -> dict[str, str]:
         return {}
     network, images = build_network(job.config, job.module), example_images()
     variables, digests = variable_shapes(network), {}
+
+    def in_training(variables: Any, images: jax.Array) -> Any:
+        rngs = dict.fromkeys(RANDOM_STREAMS, jax.random.key(0))
+        return network.apply(variables, images, True, mutable="batch_stats", rngs=rngs)
+
     if job.module is not None:
-        digests["module"] = digest_program(network.apply, variables, images)
+        digests["module"] = digest_program(in_training, variables, images)
     if job.extra_loss is not None:
         index = np.zeros(8, np.int32)
         targets = Targets(index, index, np.zeros((8, 4), np.float32), index > 0)

@@ -61,7 +61,7 @@ def create(
     image_size: int | None = None,
     seed: int = 0,
 ) -> Detector:
-    """The model that `train` would start from for these classes, for a loop of your own."""
+    """A model for these classes, as `train` makes one before it fits anchors to the data."""
     return decide_start(names, model, weights, activation, image_size).detector(seed)
 
 
@@ -86,8 +86,9 @@ def decide_start(
         config = preset(DEFAULT_MODEL if model is None else model)
         if source:
             config = dataclasses.replace(config, activation=source.config.activation)
-    # The head's rows are relative to its anchors.
-    if source and not isinstance(model, ModelConfig) and _layout(config) == _layout(source.config):
+    # The head's rows are relative to its anchors, so those come too, unless the user chose others.
+    chose_anchors = isinstance(model, ModelConfig) or (module is not None and takes_config(module))
+    if source and not chose_anchors and _layout(config) == _layout(source.config):
         config = dataclasses.replace(config, anchors=source.config.anchors)
     require(
         takes_config(module) or (config.classes == len(names) and activation is None),

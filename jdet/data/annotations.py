@@ -1,5 +1,6 @@
 """Collecting the boxes that a reader finds into a clean `Split`."""
 
+import array
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ Rows = Iterable[tuple[int | str | None, Any]]
 """Where each annotation is in its file, and its content."""
 
 _ROUNDING = 1e-3
+_FEW_PIXELS = 8
 
 
 class Collector:
@@ -27,7 +29,7 @@ class Collector:
         self._images: list[Path] = []
         self._files: list[str | os.PathLike[str]] = []
         self._sizes_wh: list[Sequence[int]] = []
-        self._boxes: list[Box] = []
+        self._boxes = array.array("d")  # Flat: a million tuples would take seconds to convert.
         self._places: list[int | str | None] = []
         self._starts = [0]
 
@@ -44,7 +46,7 @@ class Collector:
             for place, row in rows:
                 try:
                     if (box := parse(row)) is not None:
-                        self._boxes.append(box)
+                        self._boxes.extend(box)
                         self._places.append(place)
                 except JdetError as error:
                     self.problems.append(Problem(str(error), file, place, is_error=True))
@@ -53,7 +55,7 @@ class Collector:
         self._images.append(image)
         self._files.append(file)
         self._sizes_wh.append(size_wh)
-        self._starts.append(len(self._boxes))
+        self._starts.append(len(self._places))
 
     def sizes(self, images: Sequence[Path]) -> dict[Path, tuple[int, int]]:
         """The upright size of each readable image. The others are recorded as skipped."""
@@ -78,6 +80,9 @@ class Collector:
         table = np.array(self._boxes, float).reshape(-1, len(Box._fields))
         owner = np.repeat(np.arange(len(self._images)), np.diff(self._starts))
         size_wh = np.array(self._sizes_wh, float).reshape(-1, 2)[owner]
+        if len(table) and (size_wh > _FEW_PIXELS).all() and table[:, 1:5].max() <= 2:
+            message = "every box is within 2 pixels of the corner: give pixels, not fractions"
+            self.problems.append(Problem(message, self._files[owner[0]], is_error=True))
         corners = table[:, 1:5] / np.tile(size_wh, 2)
         table[:, 1:5], table[:, 6] = corners.clip(0, 1) + 0.0, table[:, 6] / size_wh.prod(1)
 

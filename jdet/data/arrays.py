@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ def from_arrays(names: Sequence[str], **splits: Labelled) -> Dataset:
 
     The pixels are copied into the cache, so later changes to the arrays do not count.
     """
+    require(not isinstance(names, Mapping), "give the class names as a list, in their order")
     classes = tuple(map(class_name, names))
     require(
         classes and splits, "give class names, and a split such as train=(images, xyxy, labels)"
@@ -48,7 +49,7 @@ def _read_split(name: str, labelled: Labelled, classes: int) -> Split:
     for index, ((file, size_wh), xyxy, labels) in enumerate(
         zip(_store(labelled[0]), *labelled[1:], strict=True)
     ):
-        source, shape = f"{name} image {index}", np.shape(xyxy)
+        source, shape = f"{name} image {index}", np.array(xyxy, object).shape
         require(
             np.ndim(labels) == 1
             and (shape == (len(labels), 4) or shape == np.shape(labels) == (0,)),

@@ -1,5 +1,6 @@
 """Each image decoded and resized once, into a memory-mapped file."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
@@ -64,6 +65,8 @@ def decode_split(split: Split, image_size: int, zoom: int = 1) -> DecodedSplit:
     folder = home / digest([(path, stamp(path)) for path in split.images])
     try:
         squares, sizes, faults = _open(folder)
+        if any(_is_readable(split.images[index]) for index in np.flatnonzero(sizes[:, 0] == 0)):
+            raise ValueError("what kept an image from being read has passed")
     except (OSError, ValueError, EOFError, KeyError, BadZipFile):  # It is missing, or damaged.
         _fill(folder, split.images, image_size, zoom)
         squares, sizes, faults = _open(folder)
@@ -74,6 +77,12 @@ def decode_split(split: Split, image_size: int, zoom: int = 1) -> DecodedSplit:
     readable = split.subset(rows)
     require(len(readable), f"no image in {split.images[0].parent} can be read")
     return DecodedSplit(readable, sizes[rows, :2], sizes[rows, 2:], squares, rows)
+
+
+def _is_readable(image: Path) -> bool:
+    with contextlib.suppress(JdetError):
+        return bool(load_image(image, 32))
+    return False
 
 
 def _open(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +18,7 @@ from jdet.data.images import find_images
 from jdet.data.parsing import class_name, numbers, read_json
 from jdet.data.problems import FileError, Problem
 from jdet.errors import JdetError, require
-from jdet.storage import remembered
+from jdet.storage import remembered, stamp
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", ".")
 
@@ -33,7 +34,7 @@ class _Document:
     """A JSON file that is parsed only when the cache lacks what is wanted of it."""
 
     def __init__(self, file: Path) -> None:
-        self.file = file
+        self.file, self.stamp = file, stamp(file)
         self.outline = remembered(self._outline, [file], "coco outline")
 
     @functools.cached_property
@@ -54,6 +55,8 @@ class _Document:
                 or category["name"] not in parents
                 or category["name"] == category.get("supercategory")
             }
+            ids = [category["id"] for category in content["categories"]]
+            require(len(set(ids)) == len(ids), "two categories have one id")
             images = [entry["file_name"].replace("\\", "/") for entry in content["images"]]
         return _Outline(categories, images)
 
@@ -81,7 +84,10 @@ def read_coco(path: Path) -> Dataset | None:
         try:
             document = _Document(file)
         except FileError as error:
-            if file == path or split_named_in(file.name) or re.search("annot|coco", file.name):
+            is_of_a_split = split_named_in(
+                f"{file.parent.name * (file.parent != root)} {file.name}"
+            )
+            if file == path or is_of_a_split or re.search("annot|coco", file.name):
                 raise
             problems.append(Problem("Other JSON files, skipped", file, error.problem.message))
             continue
@@ -140,7 +146,7 @@ def _indexed_split(
     indices = {name: index for index, name in enumerate(names)}
     labels = {category: indices[name] for category, name in outline.categories.items()}
     read = functools.partial(_read_split, document, images, labels, len(names))
-    return remembered(read, [document.file, *images], "coco", names)
+    return remembered(read, [document.file, *images], "coco", names, document.stamp)
 
 
 def _read_split(
@@ -181,4 +187,4 @@ def _parse(labels: Mapping[Any, int], annotation: dict[str, Any]) -> Box:
     extras = (annotation.get("area") or 0, annotation.get("iscrowd") or 0)
     left, top, width, height, area, is_crowd = numbers([*box, *extras])
     kind = Kind.CROWD if is_crowd else Kind.OBJECT
-    return Box(labels[category], left, top, left + width, top + height, kind, area or None)
+    return Box(labels[category], left, top, left + width, top + height, kind, area or math.nan)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -34,7 +35,7 @@ class Box(NamedTuple):
     right: float
     bottom: float
     kind: Kind = Kind.OBJECT
-    area: float | None = None
+    area: float = math.nan  # Unless it is stated.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

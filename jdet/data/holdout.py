@@ -1,6 +1,7 @@
 """A validation split for data that comes without one."""
 
 import collections
+import dataclasses
 import functools
 import hashlib
 
@@ -18,7 +19,13 @@ def with_validation(dataset: Dataset) -> Dataset:
     if "val" in dataset.readers or "train" not in dataset.readers:
         return dataset
     parts = functools.cache(lambda: _divide(dataset.split("train")))
-    readers = {**dataset.readers, "train": lambda: parts()[0], "val": lambda: parts()[1]}
+
+    def read(name: str) -> Split:
+        if name in ("train", "val"):
+            return parts()[name == "val"]
+        return dataclasses.replace(dataset.split(name, labelled=False), problems=())  # Now shown.
+
+    readers = {name: functools.partial(read, name) for name in (*dataset.readers, "val")}
     return Dataset(dataset.names, readers)
 
 

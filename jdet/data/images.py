@@ -60,7 +60,8 @@ def load_image(source: ImageSource, long_side: int | None = None, zoom: int = 1)
 
     With a `zoom` of 2 the result has the same size, but shows only the middle half of each side.
     """
-    if isinstance(source, np.ndarray):
+    if hasattr(source, "shape"):
+        source = np.asarray(source)
         is_image = source.size and (source.ndim == 2 or source.shape[2:] in ((3,), (4,)))
         require(
             is_image and source.dtype == np.uint8,
@@ -84,13 +85,15 @@ def upright_size(path: Path) -> tuple[int, int]:
 @contextlib.contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     try:
-        require(Path(path).is_file(), "there is no such file")
+        require(os.path.isfile(path), "there is no such file")  # noqa: PTH113
         with Image.open(path, formats=_formats()) as image:
             require(
                 image.width * image.height <= MAX_PIXELS,
                 f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels",
             )
             yield image
+    except MemoryError:
+        raise
     except Exception as error:  # Each of Pillow's decoders has its own way to fail.
         raise FileError(f"cannot read the image: {error}", path) from None
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import glob
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,10 +49,14 @@ def is_video(name: str) -> bool:
 
 
 def expand(sources: Sources) -> Iterable[tuple[str, Any]]:
-    """Each file or image by name. It is a list unless the sources are an iterator."""
+    """Each file or image by name. It is a list unless the sources are an iterator of pixels."""
     is_batch = isinstance(sources, np.ndarray) and sources.ndim == 4
     is_single = isinstance(sources, str | os.PathLike | Image.Image | np.ndarray) and not is_batch
     items: Any = [sources] if is_single else sources
+    if isinstance(items, Iterator):
+        require(first := list(itertools.islice(items, 1)), "no image was given")
+        items = itertools.chain(first, items)
+        items = list(items) if isinstance(first[0], str | os.PathLike) else items
     named = (pair for index, item in enumerate(items) for pair in _named(index, item))
     if isinstance(items, Iterator):
         return named

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from jdet.boxes import Kind
 from jdet.data.annotations import Collector
 from jdet.data.dataset import SPLIT_SPELLINGS, Box, Dataset, Split
 from jdet.data.parsing import class_name, numbers, read_json
+from jdet.data.problems import FileError
 from jdet.errors import JdetError, require
 from jdet.storage import cache_folder, digest, mark_used, new_entry, stamp
 
@@ -60,7 +62,12 @@ def _read_split(builder: Any, objects: str, label: str | None, classes: int, spl
     folder = cache_folder() / "extracted" / digest([(str(f), stamp(f)) for f in files], split)
     if not folder.exists():
         with new_entry(folder, builder.info.splits[split].num_bytes) as entry:
-            _extract(builder, objects, label, split, entry)
+            try:
+                _extract(builder, objects, label, split, entry)
+            except (RuntimeError, ValueError, LookupError) as error:
+                raise FileError(
+                    f"the {split} split is damaged: {error}", builder.data_dir
+                ) from None
     mark_used(folder)
 
     def parse(row: list[Any]) -> Box:
@@ -96,7 +103,7 @@ def _extract(builder: Any, objects: str, label: str | None, split: str, folder: 
                     (kind for key, kind in KIND_FLAGS.items() if key in found and found[key][row]),
                     0,
                 ),
-                float(found["area_fraction"][row]) if "area_fraction" in found else None,
+                float(found["area_fraction"][row]) if "area_fraction" in found else math.nan,
             ]
             for row, box in enumerate(found["bbox"])
         ]

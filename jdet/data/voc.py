@@ -10,7 +10,7 @@ from jdet.boxes import Kind
 from jdet.data.annotations import Collector
 from jdet.data.dataset import SPLIT_SPELLINGS, Box, Dataset, Split, split_named_in
 from jdet.data.images import IMAGE_SUFFIXES, find_files
-from jdet.data.parsing import LINE, class_name, numbers, read_text, read_xml
+from jdet.data.parsing import LINE, class_name, numbers, read_xml, text_rows
 from jdet.data.problems import FileError, Problem, announce
 from jdet.errors import JdetError, require
 from jdet.storage import remembered
@@ -38,7 +38,7 @@ def read_voc(root: Path) -> Dataset | None:
     files = find_files(root, (".xml", ".txt", *IMAGE_SUFFIXES))
     if not any(file.lower().endswith(".xml") for file in files):
         return None
-    read = remembered(lambda: _read_all(root, list(map(Path, files))), files, "voc")
+    read = remembered(lambda: _read_all(root, list(map(Path, files))), files, "voc", str(root))
     if read is None:
         return None
     names, splits, problems = read
@@ -63,7 +63,7 @@ def _read_all(
     annotated = _pair(documents, images, problems)
     found = {item.name for document in annotated.values() for _, item in document.objects}
     names = tuple(sorted({class_name(name) for name in found if name.strip()}))
-    lists = [file for file in files if file.match("ImageSets/Main/*.txt")]
+    lists = [file for file in files if Path(str(file).lower()).match("imagesets/main/*.txt")]
     parts = _listed_splits(lists, annotated, problems) or _splits_by_folder(root, annotated)
     require(parts, f"no annotation file under {root} has an image of the same name")
     splits = {name: _read_split(part, annotated, names) for name, part in parts.items()}
@@ -123,21 +123,27 @@ def _pair(documents: list[_Document], images: list[Path], problems: list[Problem
 def _listed_splits(
     lists: list[Path], annotated: Annotated, problems: list[Problem]
 ) -> dict[str, list[Path]]:
-    known = {name for image in annotated for name in (image.stem, image.name)}
-
     def listed(*names: str) -> list[Path]:
-        stems = set()
-        for file in (file for file in lists if file.stem in names):
-            for number, line in enumerate(read_text(file).split("\n"), 1):
-                stems.add(stem := line.strip())
-                if stem and stem not in known:
+        chosen = set()
+        for file in (file for file in lists if file.stem.lower() in names):
+            home = file.parents[2]  # Each sub-set of a devkit has its own lists.
+            own = [image for image in annotated if image.is_relative_to(home)] or annotated
+            known = collections.defaultdict(list)
+            for image in own:
+                for name in {image.stem, image.name}:
+                    known[name].append(image)
+            for number, line in text_rows(file):
+                chosen.update(images := known[line.replace("\\", "/").rpartition("/")[2]])
+                if not images:
                     problems.append(Problem("Listed images not found, skipped", file, number))
-        return [image for image in annotated if image.stem in stems or image.name in stems]
+        return [image for image in annotated if image in chosen]
 
     splits = {split: listed(*spellings) for split, spellings in SPLIT_SPELLINGS.items()}
     if not splits["train"]:
         validated = set(splits["val"])
         splits["train"] = [image for image in listed("trainval") if image not in validated]
+    if used := {image for images in splits.values() for image in images}:
+        problems += [Problem("Images in no list, skipped", i) for i in annotated if i not in used]
     return {split: images for split, images in splits.items() if images}
 
 

@@ -57,21 +57,30 @@ def _from_yaml(path: Path) -> Dataset:
         if keys := [key for key in spellings if content.get(key) not in _UNSET]:
             entries = content[keys[0]] if isinstance(content[keys[0]], list) else [content[keys[0]]]
             require(all(isinstance(e, str) for e in entries), f"{path}: {split} must list paths")
+            if "roboflow" in content:  # Its `../` too many must not reach the folder above.
+                entries = [_locate(e.removeprefix("../"), root) or e for e in entries]
             readers[split] = functools.partial(_indexed_split, entries, root, names)
     require(readers, f"{path} names no train, val or test images")
     return Dataset(names, readers)
 
 
 def _from_folder(root: Path) -> Dataset:
-    names_file = next(iter(sorted(root.rglob(_NAMES_FILE))), None)
-    if names_file is None:
-        raise JdetError(f"{root} holds neither a data.yaml nor a {_NAMES_FILE} to name the classes")
-    lines = read_text(names_file).strip().splitlines()
-    names = class_names(names_file, lines)
-    readers = {}
+    files = [Path(file) for file in find_files(root, (_NAMES_FILE,))]
+    listed = {
+        file: class_names(file, read_text(file).strip().splitlines())
+        for file in files
+        if file.name.lower() == _NAMES_FILE
+    }
+    require(listed, f"{root} holds neither a data.yaml nor a {_NAMES_FILE} to name the classes")
+    longest = max(listed, key=lambda file: len(listed[file]))
+    names = listed[longest]
+    for file, its_names in listed.items():  # LabelImg writes one in each folder.
+        require(its_names == names[: len(its_names)], f"{file} numbers classes unlike {longest}")
+    folders = (path.relative_to(root).as_posix() for path in (*root.glob("*/*/"), *root.glob("*/")))
+    spelt, readers = {folder.lower(): folder for folder in folders}, {}
     for split, spellings in SPLIT_SPELLINGS.items():
         places = [place for name in spellings for place in (f"images/{name}", name)]
-        if existing := [place for place in places if (root / place).is_dir()]:
+        if existing := [spelt[place] for place in places if place in spelt]:
             readers[split] = functools.partial(_indexed_split, existing[:1], root, names)
     return Dataset(
         names, readers or {"train": functools.partial(_indexed_split, ["."], root, names)}
@@ -139,7 +148,9 @@ def _label_files(folder: str) -> dict[str, str]:
     """The label files for a folder of images, by stem."""
     for place in map(str, filter(Path.is_dir, _label_folders(Path(folder)))):
         names = (name for name in sorted(os.listdir(place)) if name.lower().endswith(".txt"))
-        visible = [name for name in names if name != _NAMES_FILE and not name.startswith(".")]
+        visible = [
+            name for name in names if name.lower() != _NAMES_FILE and not name.startswith(".")
+        ]
         if visible:
             return {name[:-4]: f"{place}{os.sep}{name}" for name in visible}
     return {}
@@ -171,7 +182,7 @@ def _read_split(
         file = labels[folder + os.sep].get(os.path.splitext(name)[0])
         collector.add(Path(image), file or image, text_rows(Path(file)) if file else (), parse)
     for folder, files in labels.items():
-        others = (name for name in os.listdir(folder) if not name.lower().endswith(".txt"))
+        others = (name for name in os.listdir(folder) if name.lower().endswith(IMAGE_SUFFIXES))
         for stem in sorted(files.keys() - {os.path.splitext(name)[0] for name in others}):
             collector.problems.append(Problem("Label files without an image, skipped", files[stem]))
     return collector.split()

@@ -2,8 +2,7 @@
 
 import os
 from pathlib import Path
-
-import flax.linen as nn
+from typing import Any
 
 from jdet.errors import JdetError
 from jdet.inference import Detector
@@ -15,16 +14,17 @@ __all__ = ["ModelSource", "load", "save"]
 ModelSource = str | os.PathLike[str] | Detector
 
 
-def load(path: ModelSource, model: nn.Module | None = None) -> Detector:
+def load(path: ModelSource | None = None, model: Any = None) -> Detector:
     """Open a checkpoint folder or a YOLOv5 `.pt` file. A `Detector` is returned as it is.
 
     Args:
-        model: The module of a network of your own, since a checkpoint holds no code. Other
-            checkpoints ignore it.
+        model: The module of a network of your own, since a checkpoint holds no code; other
+            checkpoints ignore it. Given alone, it is the model to open, as in the other calls.
     """
-    if isinstance(path, Detector):
-        return path
-    place = locate(Path(path))
+    source, module = (model, None) if path is None else (path, model)
+    if isinstance(source, Detector):
+        return source
+    place = locate(Path(source))
     if place is None:
-        raise JdetError(f"{path} does not exist")
-    return load_checkpoint(place, model) if place.is_dir() else import_yolov5(place)
+        raise JdetError(f"{source} does not exist")
+    return load_checkpoint(place, module) if place.is_dir() else import_yolov5(place)

@@ -73,8 +73,10 @@ def copy_model(source: Path, path: Path) -> None:
 def _replacing(path: Path, description: dict[str, Any], size: int) -> Iterator[Path]:
     """Gives a folder to fill with `size` bytes, then describes it and moves it to `path`."""
     path = path.absolute()
+    held = list(path.iterdir()) if path.exists() else []
     require(
-        not path.exists() or (path / DESCRIPTION).is_file() or not any(path.iterdir()),
+        not held
+        or (path / DESCRIPTION in held and b'"checksum"' in (path / DESCRIPTION).read_bytes()),
         f"{path} exists and is not a checkpoint, so it was left alone",
     )
     partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
@@ -86,6 +88,9 @@ def _replacing(path: Path, description: dict[str, Any], size: int) -> Iterator[P
             raise OSError(errno.ENOSPC, f"the disk is full, and it needs {size / 1e6 + 1:.0f} MB")
         yield partial
         _seal(partial, description)
+        for other in held:  # What the user has put in the checkpoint stays.
+            if other.name not in (DESCRIPTION, _VARIABLES, _TRAINING):
+                (shutil.copytree if other.is_dir() else shutil.copy2)(other, partial / other.name)
     except (OSError, ValueError) as error:  # Orbax's store reports a failed write as the second.
         shutil.rmtree(partial, ignore_errors=True)
         cause = getattr(error, "strerror", None) or str(error).split(" [")[0]

@@ -10,7 +10,6 @@ import numpy as np
 
 from jdet.data.placement import place_beside
 from jdet.models.variables import RANDOM_STREAMS, Variables
-from jdet.nn.normalization import MOMENTUM
 from jdet.runtime import compile_tuned
 
 CALIBRATION_IMAGES = 128
@@ -21,21 +20,27 @@ def recalibrate(module: nn.Module, variables: Variables, batches: Iterable[jax.A
     measure, on_devices, pending = _compiled_statistics(), None, []
     for images in batches:
         if on_devices is None:
-            on_devices = place_beside(variables, images)
-        pending.append(measure(module, on_devices, images))
-    samples = jax.device_get(pending)
-    averages = jax.tree.map(lambda *values: np.mean(values, 0) / (1 - MOMENTUM), *samples)
+            on_devices, zero, one = place_beside((variables, np.float32(0), np.float32(1)), images)
+            from_one = measure(module, on_devices, images, one)
+        pending.append(measure(module, on_devices, images, zero))
+    samples, first_from_one = jax.device_get((pending, from_one))
+    # Each layer's momentum is how much of a start of 1, rather than 0, is left after one update.
+    momentum = jax.tree.map(np.subtract, first_from_one, samples[0])
+    averages = jax.tree.map(
+        lambda left, *values: np.mean(values, 0) / (1 - np.median(left)), momentum, *samples
+    )
     return {**variables, "batch_stats": averages}
 
 
-def _batch_statistics(module: nn.Module, variables: Variables, images: jax.Array) -> Variables:
-    # From zero, one update leaves the batch's own value times 1 - momentum.
-    zeroed = {**variables, "batch_stats": jax.tree.map(jnp.zeros_like, variables["batch_stats"])}
+def _updated_statistics(
+    module: nn.Module, variables: Variables, images: jax.Array, start: jax.Array
+) -> Variables:
+    filled = jax.tree.map(lambda leaf: jnp.full_like(leaf, start), variables["batch_stats"])
     rngs = dict.fromkeys(RANDOM_STREAMS, jax.random.key(0, impl="rbg"))
-    _, updated = module.apply(zeroed, images, True, mutable="batch_stats", rngs=rngs)
-    return updated["batch_stats"]
+    tree = {**variables, "batch_stats": filled}
+    return module.apply(tree, images, True, mutable="batch_stats", rngs=rngs)[1]["batch_stats"]
 
 
 @functools.cache
 def _compiled_statistics() -> Callable[..., Variables]:
-    return compile_tuned(_batch_statistics, static_argnums=0)
+    return compile_tuned(_updated_statistics, static_argnums=0)

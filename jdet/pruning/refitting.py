@@ -1,5 +1,6 @@
 """Refitting a cut model's layers to its parent's, first to last, by least squares."""
 
+import collections
 import functools
 import itertools
 import math
@@ -34,6 +35,7 @@ def cut_and_refit(
 
     A layer is fitted to the inputs that the refitted layers before it really give, so it also
     mends their errors. Batch statistics become those of the images. All pass through at once.
+    A layer that is called more than once is only cut.
     """
     slim = cut(plan, variables)
     inputs = place_beside((variables, slim), batches[0])
@@ -51,11 +53,13 @@ def _refit(
 ) -> dict[LeafPath, Array]:
     images, old = jnp.concatenate(batches), flatten_dict(slim)
     wanted: dict[LeafPath, Array] = {}
+    calls: dict[LeafPath, int] = collections.Counter()
     new: dict[LeafPath, Array] = {}
 
     def record(layer: Conv, x: Array, run: Callable[[], Array]) -> Array:
         output, step = run(), _spacing(x, layer.stride)
         kept = np.flatnonzero(plan.keep[plan.graph.axes["params", *layer.path, "kernel"][-1]])
+        calls[layer.path] += 1
         wanted[layer.path] = output[:, ::step, ::step].reshape(-1, output.shape[-1])[:, kept]
         return output
 
@@ -63,7 +67,7 @@ def _refit(
         kernel, bias = (("params", *layer.path, name) for name in ("kernel", "bias"))
         norm = (*layer.path[:-1], "bn")
         is_in_block = layer.name == "conv" and ("batch_stats", *norm, "mean") in old
-        if not is_in_block and bias not in old:
+        if calls[layer.path] > 1 or not (is_in_block or bias in old):
             return run()
         patches, targets = _patches(x, layer), wanted[layer.path]
         weights = _solve(patches, targets, old[kernel].reshape(patches.shape[1], -1))

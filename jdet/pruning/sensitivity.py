@@ -76,11 +76,12 @@ def _measure(
     seed: Array,
 ) -> dict[LeafPath, Sensitivity]:
     def projected(probes: dict[LeafPath, Array]) -> tuple[Array, dict[LeafPath, Any]]:
-        covariances = {}
+        covariances: dict[LeafPath, Array] = {}
 
         def watch(layer: nn.Module, x: Array, run: Callable[[], Array]) -> Array:
             centred = x - x.mean(range(x.ndim - 1), keepdims=True)
-            covariances[layer.path] = _outer(centred) / (x.size // x.shape[-1])
+            covariance = _outer(centred) / (x.size // x.shape[-1])
+            covariances[layer.path] = covariances.get(layer.path, 0) + covariance
             return _probe(run(), probes[layer.path])
 
         with visiting(KERNEL_LAYERS, watch):

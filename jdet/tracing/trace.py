@@ -44,7 +44,10 @@ def _operations(jaxpr: Jaxpr) -> Iterator[str]:
             yield str(
                 np.asarray(operand.val) if isinstance(operand, Literal) else shape_of(operand)
             )
-        yield from (str(v) for v in equation.params.values() if isinstance(v, int | float))
+        settings = jax.tree.leaves(
+            [v for v in equation.params.values() if isinstance(v, tuple | int | float)]
+        )
+        yield from (str(value) for value in settings if isinstance(value, int | float))
         for body in jaxprs_in_params(equation.params):
             yield from _operations(body)
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jdet.data.placement import BATCH_AXIS, DIVIDED, WHOLE
+from jdet.errors import require
 from jdet.loss import Targets
 from jdet.models.variables import RANDOM_STREAMS, Variables
 from jdet.nn import Execution, executing
@@ -41,7 +42,7 @@ Step = Callable[..., tuple[TrainState, Array]]
 
 
 def _for_rates(optimizer: Optimizer | optax.GradientTransformation, rates: Rates) -> Any:
-    return optimizer if isinstance(optimizer, optax.GradientTransformation) else optimizer(rates)
+    return optimizer(rates) if callable(optimizer) else optimizer
 
 
 def initial_state(
@@ -59,6 +60,11 @@ def initial_state(
         return _for_rates(optimizer, rates).init(params), key
 
     optimizer_state, key = start(*jax.device_put((params, seed)))
+    types = {leaf.dtype for leaf in jax.tree.leaves(optimizer_state)}
+    require(
+        not any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in types),
+        "an optimiser with a random key in its state cannot be saved, so jdet cannot use it",
+    )
     zeros = jax.tree.map(np.zeros_like, params)
     state = TrainState(variables, variables, optimizer_state, zeros, count, count, key)
     return jax.tree.map(np.array, jax.device_get(state))
