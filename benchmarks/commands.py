@@ -28,7 +28,7 @@ def epoch(bench: Bench) -> Iterator[Row]:
     """A second epoch, with its validation and saving, at the default batch of 16."""
     work, out = "`yolov5s` at 640 px, 96 + 16 images", bench.folder()
     data = bench.sample("visdrone640", train=96, val=16)
-    outcome = bench.command("train", "--data", data, "--epochs", 2, "--out", out)
+    outcome = bench.command("train", "--data", data, "--epochs", 2, "--no-report", "--out", out)
     first, second = epoch_seconds(out)
     yield Row(work, "jdet", second, outcome.gigabytes, f"first epoch, compiling: {first:.0f} s")
     for mode in bench.modes("stock", "tuned"):
@@ -42,6 +42,7 @@ def train(bench: Bench) -> Iterator[Row]:
     """The whole command, cold."""
     work, data = "`yolov5n.pt` on landmarks", bench.sample("landmarks", train=None, val=None)
     words = ["--data", data, "--weights", bench.weights, "--image-size", 320, "--epochs", 30]
+    words.append("--no-report")  # The peer draws no plots either.
     yield _scored(work, "jdet", bench.command("train", *words, "--out", bench.folder()), _BEST_LINE)
     for mode in bench.modes("stock"):
         options: Any = {"imgsz": 320, "epochs": 30, "cache": "ram", "noplots": True}

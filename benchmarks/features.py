@@ -12,7 +12,17 @@ def scaling(bench: Bench) -> Iterator[Row]:
     """The time for an image as the set grows, with small windows so that the data path shows."""
     for count in (700, 7000):
         data, out = bench.sample("visdrone640", train=count, val=16), bench.folder()
-        words = ["--model", "yolov5n", "--crop", 64, "--batch-size", 64, "--epochs", 2]
+        words = [
+            "--model",
+            "yolov5n",
+            "--crop",
+            64,
+            "--batch-size",
+            64,
+            "--epochs",
+            2,
+            "--no-report",
+        ]
         outcome = bench.command("train", "--data", data, *words, "--out", out)
         note = f"{outcome.unmapped_gigabytes:.2f} GB outside mapped files"
         yield Row(
@@ -36,6 +46,7 @@ def others(bench: Bench) -> Iterator[Row]:
         "Predict on a photograph": ("predict", [weights, photograph], {}),
         "The same, in tiles of 640": ("predict", [weights, photograph], {"tile": 640}),
         "Predict on 128 images": ("predict", [weights, data / "coco128"], {}),
+        "Check 800 images": ("check", [data / "visdrone640"], {}),
         "Score 100 crowded images": (
             "score", [detections], {"data": data / "visdrone", "protocol": "visdrone"}
         ),

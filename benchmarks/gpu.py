@@ -43,6 +43,7 @@ def _time_epochs(model: str, size: int, batch: int, images: int) -> None:
             image_size=size,
             batch_size=batch,
             epochs=_EPOCHS,
+            report=False,
         )
     steady = statistics.median(epoch.seconds for epoch in run.history[1:])
     print(

@@ -21,10 +21,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory, worker_id):
+def _private_cache(tmp_path_factory):
     """One cache for all the workers, so that none compiles what another has."""
     folder = tmp_path_factory.getbasetemp()
-    os.environ["JDET_CACHE"] = str((folder.parent if worker_id != "master" else folder) / "cache")
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    os.environ["JDET_CACHE"] = str((folder.parent if is_worker else folder) / "cache")
     jdet.configure()
 
 
