@@ -33,7 +33,7 @@ def reinitialized(model: jdet.Detector) -> jdet.Detector:
             return np.full_like(leaf, path[-1] in ("scale", "var"))
         return (random.uniform(-1, 1, leaf.shape) / np.sqrt(leaf[..., 0].size)).astype(np.float32)
 
-    variables = path_aware_map(draw, model.variables)
+    variables: Any = path_aware_map(draw, model.variables)
     widths = [level["kernel"].shape[2] for level in variables["params"]["head"].values()]
     variables["params"]["head"] = initialize_head(model.config, widths)
     return dataclasses.replace(model, variables=variables)

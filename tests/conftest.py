@@ -10,6 +10,8 @@ from jdet.cli import main
 from jdet.data.scenes import write_street_scenes
 from tests.helpers import MICRO_TRAINING, SMALLEST, TINY_TRAINING
 
+OPTIMISED = ("aerial_recipe", "building_recipe", "export", "int8", "nn", "reference")
+
 # No implicit broadcasting, and no TF32 on a GPU; in processes that the tests start, too.
 for name, value in {
     "jax_numpy_rank_promotion": "raise",
@@ -20,6 +22,12 @@ for name, value in {
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def _compile_quickly(is_quick):
+    """Most tests compile for far longer than they run. `OPTIMISED` ones compile as for users."""
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_quick))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """One cache for all the workers, so that none compiles what another has."""
@@ -27,6 +35,14 @@ def _private_cache(tmp_path_factory):
     is_worker = "PYTEST_XDIST_WORKER" in os.environ
     os.environ["JDET_CACHE"] = str((folder.parent if is_worker else folder) / "cache")
     jdet.configure()
+    _compile_quickly(True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _optimisation(request):
+    _compile_quickly(request.module.__name__.removeprefix("tests.test_") not in OPTIMISED)
+    yield
+    _compile_quickly(True)
 
 
 @pytest.fixture(scope="session")

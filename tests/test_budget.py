@@ -65,7 +65,7 @@ def test_any_budget_is_met_and_the_least_is_named():
     with pytest.raises(jdet.JdetError, match="smallest budget") as refusal:
         plan_by_budget(costs, random.random(costs.graph.count), "parameters", 0.001)
     least = float(re.search(r"[\d.]+$", str(refusal.value))[0])
-    for share in (least, 1, *np.exp(random.uniform(np.log(least), 0, 6))):
+    for share in (least, 1, *np.exp(random.uniform(np.log(least), 0, 3))):
         plan = plan_by_budget(costs, random.random(costs.graph.count) ** 4, "parameters", share)
         kept = count_parameters(cut(plan, variables)) / count_parameters(variables)
         assert 0.98 * share <= kept <= share

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jdet
-from jdet.api.starting import starting_variables
 from jdet.models import YOLOv5, decode, preset
 from jdet.models.config import COCO_ANCHORS
 from jdet.models.transfer import transfer
@@ -78,7 +77,7 @@ def logits_of(config, variables):
 
 def test_class_rows_follow_their_names():
     source, config = random_detector(), dataclasses.replace(TINY, classes=3)
-    variables = starting_variables(config, ["D", "new", "a"], source, seed=0)
+    variables = jdet.create(["D", "new", "a"], weights=source).variables
     for new, old in zip(
         logits_of(config, variables), logits_of(TINY, source.variables), strict=True
     ):

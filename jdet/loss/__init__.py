@@ -2,6 +2,6 @@
 
 from jdet.loss.assignment import Targets
 from jdet.loss.curvature import logit_curvature
-from jdet.loss.detection import Gains, detection_loss
+from jdet.loss.detection import Criteria, Gains, detection_loss
 
-__all__ = ["Gains", "Targets", "detection_loss", "logit_curvature"]
+__all__ = ["Criteria", "Gains", "Targets", "detection_loss", "logit_curvature"]

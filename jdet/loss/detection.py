@@ -19,15 +19,11 @@ _FOCAL_ALPHA = 0.25
 
 
 class Gains(NamedTuple):
-    """The weights of the three terms, and the settings within them that `TrainOptions` explains."""
+    """The weights of the three terms."""
 
     box: float = 0.05
     objectness: float = 1.0
     classes: float = 0.5
-    objectness_positive_weight: float = 1.0
-    class_positive_weight: float = 1.0
-    focal_gamma: float = 0.0
-    anchor_ratio: float = MAX_ANCHOR_RATIO
 
     def scaled(self, config: ModelConfig, image_size: int) -> "Gains":
         """Gains stated for three levels, 80 classes and 640 px, adjusted to another setting."""
@@ -39,8 +35,21 @@ class Gains(NamedTuple):
         )
 
 
+class Criteria(NamedTuple):
+    """The settings within the terms, which `TrainOptions` explains. They cannot be traced."""
+
+    objectness_positive_weight: float = 1.0
+    class_positive_weight: float = 1.0
+    focal_gamma: float = 0.0
+    anchor_ratio: float = MAX_ANCHOR_RATIO
+
+
 def detection_loss(
-    logits: Sequence[Array], targets: Targets, config: ModelConfig, gains: Gains
+    logits: Sequence[Array],
+    targets: Targets,
+    config: ModelConfig,
+    gains: Gains,
+    criteria: Criteria | None = None,
 ) -> tuple[Array, Array]:
     """The loss to differentiate, and its box, objectness and class terms.
 
@@ -53,7 +62,9 @@ def detection_loss(
         logits, config.strides, config.anchors, _OBJECTNESS_BALANCE[len(logits)], strict=True
     )
     for level, stride, anchors, balance in levels:
-        level_terms = _level_terms(level, targets, jnp.asarray(anchors) / stride, stride, gains)
+        level_terms = _level_terms(
+            level, targets, jnp.asarray(anchors) / stride, stride, criteria or Criteria()
+        )
         terms += level_terms * jnp.asarray([gains.box, gains.objectness * balance, gains.classes])
     return terms.sum() * len(logits[0]), terms
 
@@ -71,10 +82,10 @@ def _cross_entropy(logits: Array, wanted: Array, positive_weight: float, gamma: 
 
 
 def _level_terms(
-    logits: Array, targets: Targets, anchors_wh: Array, stride: int, gains: Gains
+    logits: Array, targets: Targets, anchors_wh: Array, stride: int, criteria: Criteria
 ) -> Array:
     grid = (logits.shape[1], logits.shape[2])
-    positives = assign(targets, anchors_wh, stride, grid, gains.anchor_ratio)
+    positives = assign(targets, anchors_wh, stride, grid, criteria.anchor_ratio)
     predicted = logits[positives.place]
 
     def mean_over_positives(values: Array) -> Array:
@@ -87,7 +98,7 @@ def _level_terms(
     quality = jnp.where(positives.valid, jax.lax.stop_gradient(overlap), 0)
     objectness = jnp.zeros(logits.shape[:4]).at[positives.place].max(quality)
     objectness_loss = _cross_entropy(
-        logits[..., 4], objectness, gains.objectness_positive_weight, gains.focal_gamma
+        logits[..., 4], objectness, criteria.objectness_positive_weight, criteria.focal_gamma
     ).mean()
 
     classes = logits.shape[-1] - BOX_FIELDS
@@ -95,7 +106,7 @@ def _level_terms(
     if classes > 1:
         wanted = jax.nn.one_hot(positives.label, classes)
         errors = _cross_entropy(
-            predicted[:, BOX_FIELDS:], wanted, gains.class_positive_weight, gains.focal_gamma
+            predicted[:, BOX_FIELDS:], wanted, criteria.class_positive_weight, criteria.focal_gamma
         )
         class_loss = mean_over_positives(errors.mean(-1))
     return jnp.stack([mean_over_positives(1 - overlap), objectness_loss, class_loss])

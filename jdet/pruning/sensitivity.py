@@ -109,7 +109,7 @@ class _Reader:
         damping = _DAMPING * (variances + _DAMPING * variances.mean()) + 1e-12
         self.channels = channels
         self._precision = np.linalg.inv(seen.covariance.astype(float) + np.diag(damping))
-        self._reliance = np.tensordot(taps @ seen.curvature.astype(float), taps, [(0, 2), (0, 2)])
+        self._reliance = np.tensordot(taps @ seen.curvature.astype(float), taps, ((0, 2), (0, 2)))
 
     def errors(self) -> np.ndarray:
         """For each input that is left, the error of losing it alone."""

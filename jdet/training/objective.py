@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from jax import Array
 
 from jdet.inference import Detector
-from jdet.loss import Gains, Targets, detection_loss
+from jdet.loss import Criteria, Gains, Targets, detection_loss
 from jdet.options import TrainOptions
 from jdet.training.step import Loss
 
@@ -18,18 +18,12 @@ def make_loss(
 ) -> Loss:
     """The detection loss with its gains scaled to the detector's levels, classes and image size."""
     options = options or TrainOptions()
-    gains = Gains(
-        options.box_gain,
-        options.objectness_gain,
-        options.class_gain,
-        options.objectness_positive_weight,
-        options.class_positive_weight,
-        options.focal_gamma,
-        options.anchor_ratio,
-    ).scaled(detector.config, detector.image_size)
+    gains = Gains(options.box_gain, options.objectness_gain, options.class_gain)
+    gains = gains.scaled(detector.config, detector.image_size)
+    criteria = Criteria(*(getattr(options, name) for name in Criteria._fields))
 
     def loss(logits: Sequence[Array], targets: Targets) -> tuple[Array, Array]:
-        total, terms = detection_loss(logits, targets, detector.config, gains)
+        total, terms = detection_loss(logits, targets, detector.config, gains, criteria)
         return total + (extra_loss(logits, targets) * len(logits[0]) if extra_loss else 0), terms
 
     return loss
