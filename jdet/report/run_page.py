@@ -12,12 +12,14 @@ from jdet.data.images import load_image
 from jdet.inference import Detector, detect_split
 from jdet.metrics.confusion import CONFIDENCE, IOU, NOTHING, Pairs, pair_up
 from jdet.metrics.scoring import score_with_curves
-from jdet.models.variables import count_parameters
+from jdet.models.variables import count_parameters, example_images
+from jdet.nn import ConvBlock
 from jdet.pruning.importance import scales_by_layer
 from jdet.report import plots
 from jdet.report.drawing import draw_detections
 from jdet.report.page import Page
 from jdet.report.tables import score_table
+from jdet.tracing.layers import output_shapes
 from jdet.training import Run
 
 _MOST_CONFUSED_CLASSES = 30
@@ -99,7 +101,9 @@ def _add_pruning(page: Page, run: Run, best: Detector, parent: Detector | None) 
     scales = {"this model": scales_by_layer(best.variables)}
     if parent:
         scales = {"parent": scales_by_layer(parent.variables)} | scales
-        page.chart("Channels kept", plots.plot_widths(*scales.values()))
+        calls = output_shapes(ConvBlock, parent.network, parent.variables, example_images())
+        in_order = {"/".join(path): scales["parent"]["/".join(path)] for path, _ in calls}
+        page.chart("Channels kept", plots.plot_widths(in_order, scales["this model"]))
     if parent or run.settings["sparsity"]:
         flat = {name: np.concatenate(list(layers.values())) for name, layers in scales.items()}
         page.chart("The distribution of γ", plots.plot_scales(flat))
