@@ -115,7 +115,7 @@ def test_the_pages_commands_and_programs_run(desk, page):
 
 def test_the_building_experiments_make_every_table_and_figure_and_share_stages(desk, capsys):
     out = desk / "runs/experiments"
-    building.Building(data="data.yaml", weights="yolov5n.pt", experiments="all", out=out).run()
+    run_line(re.search("python .* --experiments all.*", (ROOT / "docs/papers.md").read_text())[0])
     printed, notices = capsys.readouterr()
     for words in ("Table 2", "Table 3", "Table 4", "Fig. 13", "0.729", "another photograph"):
         assert words in printed and words in (out / "report.html").read_text()
