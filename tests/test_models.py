@@ -10,7 +10,7 @@ from jdet.models import YOLOv5, decode, preset
 from jdet.models.config import COCO_ANCHORS
 from jdet.models.transfer import transfer
 from jdet.models.variables import count_parameters, initialize, variable_shapes
-from tests.helpers import TINY, assert_trees_close, random_detector, random_images
+from tests.helpers import SMALLEST, TINY, assert_trees_close, random_detector, random_images
 
 FOUR_LEVELS = dataclasses.replace(
     preset("yolov5s", 10), levels=(2, 3, 4, 5), anchors=COCO_ANCHORS[:1] + COCO_ANCHORS
@@ -82,6 +82,16 @@ def test_class_rows_follow_their_names():
         logits_of(config, variables), logits_of(TINY, source.variables), strict=True
     ):
         assert_trees_close(new[..., [0, 1, 2, 3, 4, 5, 7]], old[..., [0, 1, 2, 3, 4, 8, 5]])
+
+
+def test_weights_start_a_network_with_other_levels():
+    source = random_detector()
+    started = jdet.create(
+        source.names, model=dataclasses.replace(SMALLEST, width=0.125), weights=source
+    )
+    chex.assert_trees_all_equal(
+        *(m.variables["params"]["backbone"]["stage3"] for m in (started, source))
+    )
 
 
 def test_transfer_by_role_says_what_it_carried():

@@ -107,10 +107,11 @@ def _layout(config: ModelConfig) -> dict[int, int]:
 
 def _blank(start: Start, weights: Detector, seed: int) -> Variables:
     """The variables to fill. The weights' own network keeps its widths, which may be pruned."""
-    changes = {name: getattr(start.config, name) for name in ("classes", "activation", "anchors")}
-    theirs = build_network(dataclasses.replace(weights.config, **changes), weights.module)
-    old = weights.variables
-    if theirs != start.network:
+    free = {name: getattr(weights.config, name) for name in ("classes", "activation", "anchors")}
+    old, is_alike = weights.variables, start.config.levels == weights.config.levels
+    if not is_alike or weights.network != build_network(
+        dataclasses.replace(start.config, **free), start.module
+    ):
         return initialize(start.network, seed)
     if not has_standard_head(old):
         return old if weights.names == start.names else initialize(start.network, seed)
