@@ -45,6 +45,7 @@ _WORDS = (
     ),
     *(b"x" * 300, b'"x"', b"[[1]]", b"\\u0000"),
 )
+_ABSOLUTE_PATH = rb"""(^|[\s\[,:"'])[/~\\]"""
 _SECONDS_FOR_A_CASE, _MEMORY = 10, 6 << 30
 
 
@@ -141,12 +142,16 @@ PARSERS = {
 
 def fuzz(parser, root, seeds):
     """Returns how many cases were accepted and how many refused."""
-    (files, read), counts = PARSERS[parser](root), [0, 0]
+    # Deep, so that a path with `../` still leads to a small folder.
+    (files, read), counts = PARSERS[parser](root / "a/b/c/d/e"), [0, 0]
     read()
     for seed in seeds:
         chance = random.Random(seed)
         clean = (file := chance.choice(files)).read_bytes()
-        file.write_bytes(damaged := mutate(clean, chance))
+        damaged = mutate(clean, chance)
+        if parser == "yolo" and re.search(_ABSOLUTE_PATH, damaged):  # It would read the whole disk.
+            continue
+        file.write_bytes(damaged)
         try:
             with contextlib.redirect_stderr(io.StringIO()):
                 read()
