@@ -143,7 +143,8 @@ PARSERS = {
 def fuzz(parser, root, seeds):
     """Returns how many cases were accepted and how many refused."""
     # Deep, so that a path with `../` still leads to a small folder.
-    (files, read), counts = PARSERS[parser](root / "a/b/c/d/e"), [0, 0]
+    (root := root / "a/b/c/d/e").mkdir(parents=True)
+    (files, read), counts = PARSERS[parser](root), [0, 0]
     read()
     for seed in seeds:
         chance = random.Random(seed)
