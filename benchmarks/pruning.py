@@ -57,6 +57,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if options.scratch:
             tuning: Any = vars(FineTuneOptions()) | BUDGET_DEFAULTS | {"epochs": options.scratch}
+            del tuning["distillation"]
             run = jdet.train(options.data, weights=reinitialized(models[1]), out=scratch, **tuning)
             return print("From scratch:", run.history[run.best_epoch - 1].summary())
         sizes = []

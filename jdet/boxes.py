@@ -35,6 +35,10 @@ class Truths(NamedTuple):
     kinds: np.ndarray | None = None
     areas: np.ndarray | None = None
 
+    def kinds_or_objects(self) -> np.ndarray:
+        """`kinds`, with its default filled in."""
+        return np.full(len(self.labels), Kind.OBJECT) if self.kinds is None else self.kinds
+
 
 class Detections(NamedTuple):
     """One image's detections, in its own pixels."""
@@ -56,6 +60,13 @@ def xyxy_to_xywh(xyxy: Boxes) -> Boxes:
     chex.assert_shape(xyxy, (..., 4))
     low, high = xyxy[..., :2], xyxy[..., 2:]
     return xyxy.__array_namespace__().concat([(low + high) / 2, high - low], axis=-1)
+
+
+def xyxy_to_ltwh(xyxy: Boxes) -> Boxes:
+    """Corners to left, top, width and height, as in COCO and VisDrone files."""
+    chex.assert_shape(xyxy, (..., 4))
+    low, high = xyxy[..., :2], xyxy[..., 2:]
+    return xyxy.__array_namespace__().concat([low, high - low], axis=-1)
 
 
 def area(xyxy: Boxes) -> Boxes:

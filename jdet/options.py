@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from numbers import Integral, Real
 
 from jdet.errors import require, require_choice
 
@@ -17,7 +18,7 @@ WIDTH_STEP = 8
 def require_image_size(size: int, name: str = "image size") -> None:
     """Refuse a size that the networks cannot take."""
     require(
-        isinstance(size, int) and STRIDE <= size <= MAX_IMAGE_SIZE and size % STRIDE == 0,
+        isinstance(size, Integral) and STRIDE <= size <= MAX_IMAGE_SIZE and size % STRIDE == 0,
         f"{name} must be a multiple of {STRIDE} up to {MAX_IMAGE_SIZE}, not {size}",
     )
 
@@ -75,6 +76,9 @@ class Augmentation:
     """none, improved (the building paper's: one small patch) or original (the whole image)."""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():  # A sweep gives NumPy's numbers, which JSON refuses.
+            if isinstance(value, Real) and hasattr(value, "item"):
+                object.__setattr__(self, name, value.item())
         if self.crop is not None:
             require_image_size(self.crop, "crop")
         require_choice("gridmask", self.gridmask, ("none", "improved", "original"))
@@ -122,7 +126,7 @@ class TrainOptions(Augmentation):
     learning_rate: float | None = None
     """Default: 0.01 for sgd, otherwise 0.001."""
     final_rate: float = 0.01
-    """The last learning rate, as a fraction of the first."""
+    """The share of the learning rate that the schedule falls towards."""
     schedule: str = "linear"
     """linear or cosine."""
     momentum: float = 0.937
@@ -174,7 +178,7 @@ class TrainOptions(Augmentation):
         super().__post_init__()
         layers = (self.freeze,) if isinstance(self.freeze, str | int) else self.freeze
         object.__setattr__(self, "freeze", tuple(map(str, layers)))
-        if not hasattr(self.optimizer, "update"):  # In Python it may be an optax transformation.
+        if not self.has_own_optimizer:
             require_choice("optimizer", self.optimizer, ("sgd", "adam", "muon"))
         require_choice("schedule", self.schedule, ("linear", "cosine"))
         require_choice("precision", self.precision, PRECISIONS)
@@ -191,6 +195,11 @@ class TrainOptions(Augmentation):
         require_within(self, 0, math.inf, "box_gain", "objectness_gain", "class_gain")
 
     @property
+    def has_own_optimizer(self) -> bool:
+        """Whether `optimizer` is an optax transformation, as it may be in Python."""
+        return hasattr(self.optimizer, "update")
+
+    @property
     def is_sparse(self) -> bool:
         """Whether an L1 penalty applies."""
         return self.sparsity > 0 or self.bias_sparsity > 0
@@ -205,13 +214,19 @@ class FineTuneOptions(TrainOptions):
     optimizer: str = "adam"
     """sgd, adam or muon; muon for a budget."""
     final_rate: float = 0.1
-    """The last learning rate, as a fraction of the first; 0.01 for a budget."""
+    """The share of the learning rate that the schedule falls towards; 0.01 for a budget."""
     schedule: str = "cosine"
     """linear or cosine."""
     recalibrate: bool | None = True
     """Measure batch statistics afresh for each validation; False for a budget."""
     accumulate: int | None = 1
     """Batches summed into an update."""
+    distillation: float = 0.0
+    """How strongly the model is held to its parent's logits and features; 1 for a budget."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(self, 0, math.inf, "distillation")
 
 
 BUDGET_DEFAULTS = {
@@ -219,5 +234,6 @@ BUDGET_DEFAULTS = {
     "optimizer": "muon",
     "final_rate": 0.01,
     "recalibrate": False,
+    "distillation": 1.0,
 }
 """Where fine-tuning after a cut to a budget departs from `FineTuneOptions`."""

@@ -20,11 +20,13 @@ from jdet.storage import cache_folder, cache_limit, trim
 Arrays = TypeVar("Arrays")
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_HOLE_BYTES = 1 << 30
 _COMPILED_BYTES = 2e9
 _CUDA_GRAPH_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
 }
+_YNNPACK_WITHOUT_CONVOLUTIONS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 _compiling_for_onednn = jax.make_user_context(False)
 
 
@@ -38,9 +40,7 @@ def configure() -> None:
     """
     has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if platform.libc_ver()[0] == "glibc" and not has_accelerator:
-        libc = ctypes.CDLL(None)
-        for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
-            libc.mallopt(parameter, value)
+        _keep_scratch_memory()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     join_hosts()
     if jax.distributed.is_initialized():
@@ -52,13 +52,26 @@ def configure() -> None:
         trim(min(cache_limit(), _COMPILED_BYTES), ["compiled"])
 
 
+@functools.cache
+def _keep_scratch_memory() -> None:
+    libc = ctypes.CDLL(None)
+    for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+        libc.mallopt(parameter, value)
+    # A small block just above the scratch would leave it a hole that is too tight to use again, and
+    # so double it. Small blocks go into this lower hole instead, which is free until it is touched.
+    libc.malloc.restype = ctypes.c_void_p
+    hole, _fence = (libc.malloc(ctypes.c_size_t(size)) for size in (_HOLE_BYTES, _HOLE_BYTES // 16))
+    libc.free(ctypes.c_void_p(hole))
+
+
 def compile_tuned(
-    function: Callable[..., Any], is_brief: bool = False, **jit_options: Any
+    function: Callable[..., Any], is_brief: bool = False, has_int8: bool = False, **jit_options: Any
 ) -> Callable[..., Any]:
     """`jax.jit` with the compiler options that suit this machine. It cannot be nested in a jit.
 
     Args:
         is_brief: On a GPU, launching the kernels may take longer than running them.
+        has_int8: It holds int8 convolutions, which oneDNN does not take.
     """
     options: dict[str, Any] = {}
     if _has_onednn():
@@ -70,13 +83,15 @@ def compile_tuned(
             # This puts the cores in the cache's key: oneDNN aborts on more than it compiled for.
             "xla_cpu_parallel_codegen_split_count": 16 * len(os.sched_getaffinity(0)),
         }
+        if not has_int8:  # By default YNNPACK takes most float32 convolutions, and is slower.
+            options["xla_cpu_experimental_ynn_fusion_type"] = _YNNPACK_WITHOUT_CONVOLUTIONS
     elif is_brief and jax.default_backend() == "gpu":
         options = _CUDA_GRAPH_OPTIONS
 
     @functools.wraps(function)
-    def traced(*arguments: Any) -> Any:
+    def traced(*arguments: Any, **keywords: Any) -> Any:
         with _compiling_for_onednn(_has_onednn()):
-            return function(*arguments)
+            return function(*arguments, **keywords)
 
     return jax.jit(traced, compiler_options=options, **jit_options)
 

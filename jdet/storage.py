@@ -31,7 +31,7 @@ PARTS = {
 }
 _DEFAULT_GIGABYTES = 50
 _LIVE_SECONDS = 24 * 3600
-_INDEX_FORMAT = 1
+_INDEX_FORMAT = 2
 _FILES_WORTH_AN_INDEX, _BYTES_WORTH_AN_INDEX = 500, 4 << 20
 
 _in_use: set[Path] = set()
@@ -101,7 +101,9 @@ def new_entry(folder: Path, size: int) -> Iterator[Path]:
     """Gives a folder to fill with about `size` bytes, then renames it, so no reader sees a part."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        trim(cache_limit() - size)
+        # Nothing is deleted for an entry that cannot fit even so.
+        if shutil.disk_usage(folder.parent).free + sum(entry.bytes for entry in entries()) > size:
+            trim(cache_limit() - size)
         # Writing through a map onto a full disk kills the process, so ask first.
         require(
             shutil.disk_usage(folder.parent).free > size,

@@ -21,17 +21,8 @@ from jdet.report.page import Page
 from recipes import building_paper as paper
 from recipes.building_experiments import Experiments, listed_images
 from recipes.building_stages import Stages
-from recipes.stages import (
-    Figures,
-    add_figures,
-    beside_paper,
-    claim_folder,
-    explain_figures,
-    finish_page,
-    last_results,
-    open_data,
-    reported_split,
-)
+from recipes.folders import claim_folder, last_results, open_data, reported_split, unset_options
+from recipes.stages import Figures, add_figures, beside_paper, explain_figures, finish_page
 
 EXPERIMENTS = ("gridmask", "rates", "activations")
 MINIATURE_SIZES = {"model": "yolov5n", "image_size": 96, "epochs": 6, "fine_tune_epochs": 2}
@@ -123,7 +114,7 @@ class Building:
             sizes["model"] = None
         sizes["sparse_epochs"] = self.epochs or sizes["epochs"]
         sizes["out"] = Path("runs", f"{'building' if self.data else 'miniature'}-{self.activation}")
-        unset: Any = {name: value for name, value in sizes.items() if getattr(self, name) is None}
+        unset = unset_options(self, sizes)
         asked = (self.experiments,) if isinstance(self.experiments, str) else self.experiments
         for experiment in asked:
             require_choice("experiment", experiment, (*EXPERIMENTS, "all"))

@@ -12,18 +12,18 @@ from matplotlib.figure import Figure
 
 import jdet
 from jdet.data import Dataset
-from jdet.data.images import find_images, load_image
-from jdet.data.occlusion import HIDDEN_SHARES, occluded_copy
+from jdet.data.images import find_images
 from jdet.data.parsing import text_rows
 from jdet.errors import require
 from jdet.hosts import is_leader
 from jdet.pruning.importance import scales_by_layer
-from jdet.report.drawing import contact_sheet, draw_detections, with_caption
+from jdet.report.drawing import contact_sheet, with_caption
 from jdet.report.page import Page
 from jdet.report.plots import plot_scales
 from recipes import building_paper as paper
 from recipes.building_stages import Stages, prunable_scales
-from recipes.stages import Figures, add_figures, beside_paper, measure
+from recipes.occlusion import HIDDEN_SHARES, occluded_copy
+from recipes.stages import Figures, add_figures, beside_paper, draw, measure, readable
 
 _SCORES = {"precision": "Precision", "recall": "Recall", "map50": "mAP50"}
 _PICTURES, _PICTURE_SIDE = 3, 480
@@ -125,14 +125,12 @@ class Experiments:
             figure.savefig(self.stages.out / f"figure-{number}.png")
 
     def _draw_detections(self, models: Mapping[str, Path], data: Dataset) -> None:
-        images, pictures = data.split(self.split).images, []
+        images, pictures = readable(data.split(self.split), next(iter(models.values()))).images, []
         for name, path in models.items():
             detector = jdet.load(path)
             for image in images[:: math.ceil(len(images) / _PICTURES)]:
-                pixels, original_wh = load_image(image, _PICTURE_SIDE)
-                found = detector(image, precision=self.stages.recipe.precision)
-                found = found._replace(xyxy=found.xyxy * _PICTURE_SIDE / max(original_wh))
-                pictures.append(with_caption(draw_detections(pixels, found, detector.names), name))
+                picture, _ = draw(detector, image, _PICTURE_SIDE, self.stages.recipe.precision)
+                pictures.append(with_caption(picture, name))
         sheet = contact_sheet(pictures, len(pictures) // len(models))
         self.page.heading("Fig. 10: detections in occluded images")
         self.page.picture(sheet, "Without GridMask (above) and with it (below)")

@@ -1,6 +1,5 @@
 """Measuring the models that a recipe makes, and printing them beside a paper's."""
 
-import json
 import statistics
 import time
 from collections.abc import Iterable, Mapping
@@ -8,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 import jdet
 from jdet.console import printable
-from jdet.data.parsing import read_json
-from jdet.errors import require, require_free
-from jdet.files import write_whole
+from jdet.data import Split, decode_split
+from jdet.data.images import FILL, load_image
 from jdet.hosts import is_leader
+from jdet.report.drawing import draw_detections
 from jdet.report.page import Page
 
 _LATENCY_RUNS = 30
@@ -41,45 +41,6 @@ _COLUMNS = {
 }  # fmt: skip
 
 
-def open_data(data: Path) -> "jdet.data.Dataset":
-    """The dataset with its splits read, so that a fault in one does not wait for the end."""
-    dataset = jdet.data.load_dataset(data)
-    for name in ("train", "val", reported_split(dataset)):
-        dataset.split(name)
-    return dataset
-
-
-def reported_split(data: "jdet.data.Dataset") -> str:
-    """The test split if it has labels; otherwise val."""
-    has_test = "test" in data.readers and len(data.split("test", labelled=False).labels)
-    return "test" if has_test else "val"
-
-
-def claim_folder(out: Path, settings: Mapping[str, Any], runs: Iterable[str]) -> None:
-    """Record the recipe's settings in `out`; refuse if any of these runs there had others."""
-    record, text = out / "recipe-settings.json", json.dumps(settings, indent=1, default=str)
-    results = [out / run / "last" for run in runs]
-    if not is_leader():
-        return
-    if not record.exists():
-        require_free([*results, out / "results.json", out / "report.html", *out.glob("figure-*")])
-    elif any(result.exists() for result in results):
-        require(
-            record.read_text(encoding="utf-8") == text,
-            f"{out} holds a run with other settings (see {record}): choose another --out",
-        )
-        return
-    write_whole(record, text)
-
-
-def last_results(out: Path) -> dict[str, Any]:
-    """The folder's `results.json`; nothing if it has none."""
-    file = out / "results.json"
-    results = read_json(file) if file.exists() else {}
-    require(isinstance(results, dict), f"{file} is not this recipe's: choose another --out")
-    return results
-
-
 def measure(
     checkpoint: Path, data: Any, split: str, precision: str, flops_size: int | None = None
 ) -> Figures:
@@ -90,13 +51,27 @@ def measure(
         jdet.evaluate(detector, data, split=split, protocol=protocol, precision=precision)
         for protocol in ("yolov5", "coco")
     )
-    image, times = np.full((detector.image_size, detector.image_size, 3), 114, np.uint8), []
+    image, times = np.full((detector.image_size, detector.image_size, 3), FILL, np.uint8), []
     for _ in range(_LATENCY_RUNS):
         began = time.perf_counter()
         detector(image, precision=precision)
         times.append(time.perf_counter() - began)
     cost = (info.parameters, info.megabytes, info.gflops, 1000 * statistics.median(times))
     return Figures(*cost, ours.precision, ours.recall, ours.map50, ours.map, coco.map50, coco.map)
+
+
+def readable(split: Split, checkpoint: Path) -> Split:
+    """The split without the images that measuring this model skipped."""
+    return decode_split(split, jdet.load(checkpoint).image_size).split
+
+
+def draw(
+    detector: jdet.Detector, image: Path, side: int, precision: str
+) -> tuple[Image.Image, int]:
+    """The image at this size with its detections, and their number."""
+    (pixels, original_wh), found = load_image(image, side), detector(image, precision=precision)
+    found = found._replace(xyxy=found.xyxy * side / max(original_wh))
+    return draw_detections(pixels, found, detector.names), len(found.scores)
 
 
 def beside_paper(

@@ -16,7 +16,8 @@ from jdet.data.scenes import write_aerial_scenes
 from jdet.errors import require_choice
 from jdet.options import STRIDE, TrainOptions, require_within
 from jdet.report.page import Page
-from recipes.stages import claim_folder, finish_page, open_data
+from recipes.folders import claim_folder, open_data, unset_options
+from recipes.stages import finish_page
 from recipes.visdrone_report import report, reported_seeds
 
 PAPER_OPTIONS: dict[str, Any] = {
@@ -168,9 +169,7 @@ class VisDrone:
             "size": "n" if is_nano else "s",
             "seeds": 3 if self.data and not variants else 1,
         }
-        unset: Any = {
-            name: value for name, value in defaults.items() if getattr(self, name) is None
-        }
+        unset = unset_options(self, defaults)
         variants = tuple(dict.fromkeys(variants)) or (ABLATION if self.data else MINIATURE_VARIANTS)
         recipe = dataclasses.replace(self, variant=variants, **unset)
         require_choice("size", recipe.size, ("n", "s"))

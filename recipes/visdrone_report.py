@@ -12,20 +12,20 @@ import jdet
 from jdet.boxes import area
 from jdet.console import say
 from jdet.data import Dataset, Split
-from jdet.data.images import load_image
 from jdet.files import write_whole
 from jdet.hosts import is_leader
-from jdet.report.drawing import contact_sheet, draw_detections, with_caption
+from jdet.report.drawing import contact_sheet, with_caption
 from jdet.report.page import Page
 from jdet.report.plots import plot_objects
+from recipes.folders import last_results, reported_split
 from recipes.stages import (
     Figures,
     add_figures,
     beside_paper,
+    draw,
     explain_figures,
-    last_results,
     measure,
-    reported_split,
+    readable,
 )
 
 PAPER_AREAS = {
@@ -121,14 +121,11 @@ def _area_statistics(split: Split) -> dict[str, float]:
 def _draw_comparison(models: Mapping[str, Path], split: Split, precision: str) -> Image.Image:
     """A row for each of the most crowded images, and a column for each model."""
     detectors = {name: jdet.load(path) for name, path in models.items()}
-    pictures = []
+    split, pictures = readable(split, next(iter(models.values()))), []
     for index in np.argsort(-np.diff(split.objects().starts), kind="stable")[:_PICTURES]:
-        pixels, original_wh = load_image(split.images[index], _PICTURE_SIDE)
         for name, detector in detectors.items():
-            found = detector(split.images[index], precision=precision)
-            found = found._replace(xyxy=found.xyxy * _PICTURE_SIDE / max(original_wh))
-            picture = draw_detections(pixels, found, detector.names)
-            pictures.append(with_caption(picture, f"{name}: {len(found.scores)} detections"))
+            picture, count = draw(detector, split.images[index], _PICTURE_SIDE, precision)
+            pictures.append(with_caption(picture, f"{name}: {count} detections"))
     return contact_sheet(pictures, len(detectors))
 
 

@@ -6,7 +6,6 @@ import jax
 import pytest
 
 import jdet
-from jdet.cli import main
 from jdet.data.scenes import write_street_scenes
 from tests.helpers import MICRO_TRAINING, SMALLEST, TINY_TRAINING
 
@@ -81,6 +80,7 @@ def micro(scenes, tmp_path_factory):
 @pytest.fixture
 def run(capsys):
     """Run a command line; returns its status, standard output and standard error."""
+    from jdet.cli import main  # The GPU benchmark's tests run without tyro.
 
     def run(line):
         capsys.readouterr()

@@ -8,6 +8,7 @@ from flax.traverse_util import path_aware_map
 from PIL import Image
 
 import jdet
+from jdet.data.dataset import Box, Split
 from jdet.inference import Detector, suppress
 from jdet.models import Head, ModelConfig
 from jdet.models.config import COCO_ANCHORS
@@ -92,7 +93,7 @@ def score_onnx(path, detector, data):
         pixels = np.asarray(images).transpose(0, 3, 1, 2) / np.float32(255)
         return nms(session.run(None, {"images": pixels})[0], settings)
 
-    with mock.patch("jdet.inference.detector._compiled_detect", lambda: detect):
+    with mock.patch("jdet.inference.detector._compiled_detect", lambda _: detect):
         return jdet.evaluate(detector, data)
 
 
@@ -106,6 +107,12 @@ def write_files(root, files):
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
     return root
+
+
+def split_of(images, rows):
+    """A split from each image's `Box`es, or tuples of their first fields."""
+    table = np.array([Box(*row) for image in rows for row in image], float).reshape(-1, 7)
+    return Split.from_table(images, table, np.cumsum([0, *map(len, rows)]))
 
 
 def snapshot(folder):

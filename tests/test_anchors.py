@@ -1,9 +1,9 @@
 import numpy as np
 
-from jdet.data import Split, decode_split
+from jdet.data import decode_split
 from jdet.data.anchors import fit_anchors, possible_recall, refit_anchors
 from jdet.models.config import COCO_ANCHORS
-from tests.helpers import write_files
+from tests.helpers import split_of, write_files
 
 
 def test_possible_recall_needs_both_sides_within_four_times():
@@ -25,10 +25,11 @@ def test_clusters_are_found_and_sorted_by_area():
 def test_only_unsuitable_anchors_are_replaced(tmp_path):
     image, random = write_files(tmp_path, {"a.png": None}) / "a.png", np.random.default_rng(0)
 
-    def refit(low, high):
+    def refit(low, high, **stated):
         rows = [(0, 0, 0, *size) for size in random.uniform(low, high, (60, 2))]
-        return refit_anchors(COCO_ANCHORS, decode_split(Split.from_rows([image], [rows]), 128))
+        return refit_anchors(COCO_ANCHORS, decode_split(split_of([image], [rows]), 128), **stated)
 
     assert refit(0.1, 0.9) is COCO_ANCHORS
+    assert refit(0.1, 0.9, ratio=1.5) is not COCO_ANCHORS
     tiny = np.array(refit(0.016, 0.05))
     assert tiny.shape == (3, 3, 2) and tiny.min() >= 2 and tiny.max() < 7

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jdet.data import Split, decode_split, load_dataset
+from jdet.data import decode_split, load_dataset
 from jdet.data.batches import Batches
 from jdet.data.plan import draw_plan
 from jdet.data.render import render
 from jdet.options import Augmentation
-from tests.helpers import write_files
+from tests.helpers import split_of, write_files
 
 SIZE, COUNT = 96, 12
 STILL = Augmentation(
@@ -32,7 +32,7 @@ def marked(tmp_path_factory):
         pixels[top:bottom, left:right] = (255, 0, 0)
         Image.fromarray(pixels).save(folder / f"{index:02}.png")
         rows.append([(index, left / width, top / height, right / width, bottom / height)])
-    return decode_split(Split.from_rows(sorted(folder.iterdir()), rows), SIZE)
+    return decode_split(split_of(sorted(folder.iterdir()), rows), SIZE)
 
 
 def rendered(data, seed=0, progress=1.0, **changes):
@@ -149,7 +149,7 @@ def test_a_centre_crop_has_detail_that_the_cache_has_lost(tmp_path):
     stripes = np.tile(np.uint8([0, 255]), (64, 64))
     Image.fromarray(stripes).save(tmp_path / "a.png")
     data = decode_split(
-        Split.from_rows([tmp_path / "a.png"], [[(0, 0.4, 0.4, 0.6, 0.6), (1, 0, 0, 0.3, 0.3)]]), 64
+        split_of([tmp_path / "a.png"], [[(0, 0.4, 0.4, 0.6, 0.6), (1, 0, 0, 0.3, 0.3)]]), 64
     )
     batches = Batches(data, dataclasses.replace(STILL, center_crop=1), 1)
     ((images, _),), boxes = batches.iterate(range(1)), batches.plan(0)[1]
@@ -238,7 +238,7 @@ def test_a_batch_depends_on_seed_and_step_alone(marked):
 def test_no_box_is_lost_to_padding(marked):
     rows = [[(0, 0.1, 0.1, 0.6, 0.6)] * (902 if index == 0 else 1) for index in POOL]
     batches = Batches(
-        dataclasses.replace(marked, split=Split.from_rows(marked.split.images, rows)), STILL, 4
+        dataclasses.replace(marked, split=split_of(marked.split.images, rows)), STILL, 4
     )
     batches._capacity = 8  # As if the sample had missed the crowded image.
     assert (

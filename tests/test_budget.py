@@ -6,12 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import jdet
 from jdet.inference.folding import pad_widths
-from jdet.loss import logit_curvature
 from jdet.models import PRESETS, Head, YOLOv5, preset
 from jdet.models.variables import count_parameters, example_images, fits, variable_shapes
 from jdet.nn import Conv, ConvBlock, max_pool, upsample
@@ -172,18 +170,6 @@ def test_random_cuts_run_pad_save_load_and_train(seed, ratio, tmp_path):
         lambda p, g: p - 0.01 * np.asarray(g), slim.variables["params"], gradients
     )
     assert loss(stepped)[0] < before
-
-
-def test_the_curvature_is_that_of_the_loss_that_it_describes():
-    logits = np.random.default_rng(0).normal(size=7).astype(np.float32)
-    wanted = jax.nn.sigmoid(logits)
-
-    def loss(others):
-        entropy = optax.sigmoid_binary_cross_entropy(others, wanted)
-        boxes = 8 * jnp.square(jax.nn.sigmoid(others) - wanted)[:4].sum()
-        return entropy[4] + wanted[4] * (boxes + entropy[5:].sum())
-
-    assert_trees_close(np.diag(logit_curvature([logits])[0]), jax.jit(jax.hessian(loss))(logits))
 
 
 def test_a_users_network_prunes_to_a_budget(micro, scenes, tmp_path, capsys):

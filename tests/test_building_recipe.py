@@ -8,8 +8,11 @@ import pytest
 
 import jdet
 from recipes.building import Building
+from recipes.building_experiments import listed_images
 from recipes.building_paper import SPARSE_STEPS
 from recipes.building_stages import prunable_scales, sparse_settings
+from recipes.occlusion import occluded_copy
+from tests.helpers import write_files
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +68,22 @@ def test_bad_options_are_refused_before_any_work(tmp_path, options):
 
 def test_a_run_as_long_as_the_papers_has_its_settings():
     assert sparse_settings(SPARSE_STEPS) == sparse_settings(10**6) == (1e-4, 1)
+
+
+def test_occluded_images_are_listed_or_made(scenes, tmp_path):
+    data = jdet.data.load_dataset(scenes)
+    listing = write_files(tmp_path, {"a": "C:\\photos\\0002.jpg\r\n0000\r\n", "b": "9.jpg"})
+    chosen = listed_images(data, "val", listing / "a").split("val").images
+    assert [image.name for image in chosen] == ["0000.jpg", "0002.jpg"]
+    with pytest.raises(jdet.JdetError, match=r"b:1: .* no image named 9\.jpg"):
+        listed_images(data, "val", listing / "b")
+
+    plain, hidden = data.split("val"), occluded_copy(data, "val", 80).split("val")
+    np.testing.assert_allclose(hidden.xyxy, plain.xyxy, atol=1e-4)
+    for index, pair in enumerate(zip(plain.images, hidden.images, strict=True)):
+        changed = np.not_equal(*(jdet.data.images.load_image(path).pixels for path in pair)).any(2)
+        outside = changed.copy()
+        for left, top, right, bottom in plain.truths(index, (80, 80)).xyxy.round().astype(int):
+            assert 0.25 < changed[top:bottom, left:right].mean() < 0.8
+            outside[top:bottom, left:right] = False
+        assert not outside.any()

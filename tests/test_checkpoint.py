@@ -86,3 +86,17 @@ def test_saving_never_replaces_a_folder_of_other_files(tmp_path, name):
     with pytest.raises(jdet.JdetError, match="left alone"):
         jdet.save(random_detector(), tmp_path)
     assert snapshot(tmp_path) == before
+
+
+def test_saving_to_a_link_replaces_what_it_points_to(saved):
+    (link := saved.with_name("link")).symlink_to(saved)
+    for names in ("vwxyz", "fghij"):
+        jdet.save(random_detector(names=names), link)
+    assert link.is_symlink() and jdet.load(saved).names == tuple("fghij")
+
+
+def test_a_users_file_outlasts_a_save_that_was_cut_off(saved):
+    (saved / "notes.txt").write_text("mine")
+    saved.rename(saved.with_name(".model.previous"))
+    jdet.save(random_detector(), saved)
+    assert (saved / "notes.txt").read_text() == "mine"

@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from jdet import JdetError
-from jdet.data import Split, decode_split
+from jdet.data import decode_split
 from jdet.data.images import load_image
-from tests.helpers import write_files
+from tests.helpers import split_of, write_files
 
 UPRIGHT = np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8).repeat(64, 0).repeat(64, 1)
 TURNS = {
@@ -60,16 +60,16 @@ def test_images_without_a_set_range_are_refused(tmp_path):
         load_image(np.zeros((4, 4, 3)))
 
 
-def split_of(folder):
+def split_in(folder):
     images = sorted(folder.glob("*.png"))
-    return Split.from_rows(images, [[(index, 0, 0, 1, 1)] for index in range(len(images))])
+    return split_of(images, [[(index, 0, 0, 1, 1)] for index in range(len(images))])
 
 
 def test_unreadable_images_are_named_and_skipped_with_their_boxes(tmp_path, capsys):
     write_files(tmp_path, {"a.png": "not an image", "b.png": None, "c.png": None})
     (tmp_path / "b.png").write_bytes((tmp_path / "b.png").read_bytes()[:60])
     for _ in ("filling the cache", "reading it"):
-        data = decode_split(split_of(tmp_path), 32)
+        data = decode_split(split_in(tmp_path), 32)
         assert data.split.labels.tolist() == [2]
         assert data.image(0).pixels[0, 0].tolist() == [20, 90, 200]
         notices = capsys.readouterr().err
@@ -77,9 +77,9 @@ def test_unreadable_images_are_named_and_skipped_with_their_boxes(tmp_path, caps
 
 
 def test_the_cache_follows_an_edited_image(tmp_path):
-    decode_split(split_of(write_files(tmp_path, {"a.png": None})), 32)
+    decode_split(split_in(write_files(tmp_path, {"a.png": None})), 32)
     Image.new("RGB", (10, 20), "red").save(tmp_path / "a.png")
-    pixels, original = decode_split(split_of(tmp_path), 32).image(0)
+    pixels, original = decode_split(split_in(tmp_path), 32).image(0)
     assert original == (10, 20) and pixels.shape == (32, 16, 3) and (pixels == (255, 0, 0)).all()
 
 
@@ -87,10 +87,10 @@ def test_the_cache_heals_and_does_not_grow_with_edits(tmp_path, monkeypatch):
     monkeypatch.setenv("JDET_CACHE", str(tmp_path / "cache"))
     (tmp_path / "z-dangling.png").symlink_to(tmp_path / "gone")
     for name in "abcde":
-        decode_split(split_of(write_files(tmp_path, {f"{name}.png": None})), 32)
+        decode_split(split_in(write_files(tmp_path, {f"{name}.png": None})), 32)
     for name in ("pixels.npy", "index.npz"):
         files = list((tmp_path / "cache").rglob(name))
         assert len(files) <= 3
         for file in files:
             file.write_bytes(file.read_bytes()[:200])
-        assert decode_split(split_of(tmp_path), 32).image(4).pixels[0, 0].tolist() == [0, 90, 200]
+        assert decode_split(split_in(tmp_path), 32).image(4).pixels[0, 0].tolist() == [0, 90, 200]

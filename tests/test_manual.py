@@ -24,11 +24,9 @@ import jdet
 from jdet.api import pruning, runs, training
 from jdet.cli import main
 from jdet.cli.program import run_program
-from jdet.data.occlusion import occluded_copy
 from jdet.models import ModelConfig
 from jdet.nn import ConvBlock
 from recipes import building, building_paper, visdrone
-from recipes.building_experiments import listed_images
 from tests.helpers import random_detector, write_files
 from tests.test_predict import write_video
 
@@ -61,7 +59,10 @@ def desk(scenes, tmp_path_factory):
 
     def briefly(job, dataset, options, out):
         small = {"epochs": min(options.epochs, 1), "batch_size": 8, "crop": None, "image_size": 64}
-        job = job._replace(report=out.name in ("first", "small", "baseline"))
+        job = job._replace(
+            report=out.as_posix() in ("runs/first", "runs/small")
+            or out.parts[-2:] == ("experiments", "baseline")
+        )
         return runs.run_training(job, dataset, dataclasses.replace(options, **small), out)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -125,25 +126,6 @@ def test_the_building_experiments_make_every_table_and_figure_and_share_stages(d
     for name in ("figure-10.jpg", "figure-11.png", "figure-12.png", "figure-13.png"):
         with Image.open(out / name) as figure:
             assert np.std(figure) > 10
-
-
-def test_occluded_images_are_listed_or_made(scenes, tmp_path):
-    data = jdet.data.load_dataset(scenes)
-    listing = write_files(tmp_path, {"a": "C:\\photos\\0002.jpg\r\n0000\r\n", "b": "9.jpg"})
-    chosen = listed_images(data, "val", listing / "a").split("val").images
-    assert [image.name for image in chosen] == ["0000.jpg", "0002.jpg"]
-    with pytest.raises(jdet.JdetError, match=r"b:1: .* no image named 9\.jpg"):
-        listed_images(data, "val", listing / "b")
-
-    plain, hidden = data.split("val"), occluded_copy(data, "val", 80).split("val")
-    np.testing.assert_allclose(hidden.xyxy, plain.xyxy, atol=1e-4)
-    for index, pair in enumerate(zip(plain.images, hidden.images, strict=True)):
-        changed = np.not_equal(*(jdet.data.images.load_image(path).pixels for path in pair)).any(2)
-        outside = changed.copy()
-        for left, top, right, bottom in plain.truths(index, (80, 80)).xyxy.round().astype(int):
-            assert 0.25 < changed[top:bottom, left:right].mean() < 0.8
-            outside[top:bottom, left:right] = False
-        assert not outside.any()
 
 
 def example(name):

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 
-from jdet.data import Split
 from jdet.inference import note_crowded_images
 from jdet.metrics import Detections, Truths, score
 from jdet.metrics.matching import IOU_THRESHOLDS, match_best
-from tests.helpers import random_boxes
+from tests.helpers import random_boxes, split_of
 
 BOXES = np.float32([[0, 0, 10, 10], [20, 20, 30, 30]])
 
@@ -67,7 +66,7 @@ def test_yolov5_matching_against_a_loop():
             if row.max() >= threshold and row.argmax() not in taken:
                 taken.add(row.argmax())
                 expected[detection, column] = True
-    np.testing.assert_array_equal(match_best(overlap, None, None) >= 0, expected)
+    np.testing.assert_array_equal(match_best(overlap) >= 0, expected)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_precision_and_recall_are_at_the_best_confidence():
 
 
 def test_images_past_the_cap_are_noted(capsys):
-    split = Split.from_rows(
+    split = split_of(
         ["a", "b"], [[(0, 0, 0, 1, 1)] * 101, [(n % 2, 0, 0, 1, 1) for n in range(150)]]
     )
     note_crowded_images(split, "yolov5")

@@ -6,6 +6,7 @@ import html.parser
 import json
 
 import av
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -146,3 +147,11 @@ def test_the_report_is_self_contained_and_names_stay_text(trained, scenes, tmp_p
     sources = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
     assert len(sources) > 4 and all(source.startswith("data:image/") for source in sources)
     assert f"mAP50 {trained.history[trained.best_epoch - 1].map50:.3f}" in page.text
+
+
+def test_a_jax_array_is_one_image(detector):
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
+    (found,), (wanted,) = (
+        jdet.predict(detector, a, **FEW) for a in (jax.device_put(pixels), pixels)
+    )
+    assert found.detections == wanted.detections != []

@@ -9,7 +9,7 @@ from PIL import Image
 
 import jdet
 from jdet.boxes import Kind
-from jdet.data import load_dataset
+from jdet.data import load_dataset, read_dataset
 from tests.helpers import write_files
 
 
@@ -289,3 +289,53 @@ def test_a_damaged_file_of_a_split_is_never_passed_over(tmp_path, files):
     write_files(tmp_path, files | dict.fromkeys(["train/a.jpg", "test/a.jpg", "test/b.jpg"]))
     with pytest.raises(jdet.JdetError, match="not valid"):
         load_dataset(tmp_path).split("test")
+
+
+@pytest.mark.parametrize(
+    ("image", "annotation"),
+    [
+        ("{split}ing/{split}.jpg", "{split}ing/{split}.xml"),
+        ("train_test_split/{split}/{split}.jpg", "train_test_split/{split}/{split}.xml"),
+        ("images/{split}.jpg", "annotations/{split}/{split}.xml"),
+    ],
+)
+def test_voc_folders_keep_test_images_out_of_train(tmp_path, image, annotation):
+    for split in ("train", "test"):
+        write_files(
+            tmp_path, {image.format(split=split): None, annotation.format(split=split): voc()}
+        )
+    dataset = read_dataset(tmp_path)
+    assert all([i.stem for i in dataset.split(s).images] == [s] for s in ("train", "test"))
+
+
+def test_coco_splits_that_reuse_names_find_their_own_images(tmp_path):
+    for split in ("train", "val"):
+        content = coco({1: "a"}, [{"category_id": 1}])
+        write_files(tmp_path, {f"{split}/labels.json": content, f"{split}/images/a.jpg": None})
+    assert load_dataset(tmp_path).split("val").images == (tmp_path / "val/images/a.jpg",)
+
+
+def test_coco_val_takes_an_unnamed_folder_before_that_of_train(tmp_path):
+    files = {"annotations/val.json": coco({1: "a"}, [{"category_id": 1}]), "train/a.jpg": None}
+    dataset = load_dataset(write_files(tmp_path, files | {"held/a.jpg": None}))
+    assert dataset.split("val").images == (tmp_path / "held/a.jpg",)
+
+
+def test_the_whole_official_coco_download(tmp_path):
+    names = ("instances_train", *(f"image_info_{n}" for n in ("test", "test-dev", "unlabeled")))
+    files = {f"annotations/{name}2017.json": coco({1: "a"}, []) for name in names}
+    assert set(read_dataset(write_files(tmp_path, files)).readers) == {"train", "test"}
+
+
+def test_a_stray_voc_file_does_not_hide_yolo_labels(tmp_path, capsys):
+    files = {f"{name}.txt": "0 0.5 0.5 0.2 0.2" for name in "ab"} | {"classes.txt": "dog"}
+    write_files(tmp_path, files | dict.fromkeys(("a.jpg", "b.jpg")) | {"a.xml": voc()})
+    assert len(read_dataset(tmp_path).split("train").labels) == 2
+    assert "a.xml" in capsys.readouterr().err
+
+
+def test_score_skips_an_unreadable_image(tmp_path, capsys):
+    files = {f"{name}.txt": "0 0.5 0.5 0.2 0.2" for name in "ab"} | {"a.jpg": "", "b.jpg": None}
+    files |= {"data.yaml": "val: .\nnc: 1", "found/b.txt": "0 0.5 0.5 0.2 0.2 0.9"}
+    assert jdet.score(write_files(tmp_path, files) / "found", tmp_path).map == pytest.approx(1)
+    assert "a.jpg" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The user's own module, optimiser, loss term and loop; frozen layers; hyp.yaml."""
 
 import functools
+import json
 
 import chex
 import flax.linen as nn
@@ -14,6 +15,8 @@ import jdet
 from jdet.api.hyperparameters import read_hyperparameters
 from jdet.loss.detection import _cross_entropy
 from jdet.nn import ConvBlock
+from jdet.options import TrainOptions
+from jdet.tracing.trace import digest_program
 from jdet.training import initial_state, make_loss, make_step
 from tests.helpers import (
     MICRO_TRAINING,
@@ -134,3 +137,14 @@ def test_hyp_files_are_read_and_stated_options_win(run, scenes, tmp_path, monkey
     assert "0.003 1.0" in run(f"train --data {scenes} --out {tmp_path} --hyp {hyp} --mosaic 1")[2]
     with pytest.raises(jdet.JdetError, match="only follow perspective 0"):
         read_hyperparameters(write_files(tmp_path, {"a": "perspective: 0.001"}) / "a")
+
+
+def test_numpy_numbers_are_taken_as_options():
+    options = TrainOptions(seed=np.int64(1), image_size=np.int32(64), mixup=np.float32(0.5))
+    assert json.dumps([options.seed, options.image_size, options.mixup]) == "[1, 64, 0.5]"
+
+
+def test_a_programs_digest_follows_its_wiring():
+    functions = (lambda a, b: a - b, lambda x, y: x - y, lambda a, b: b - a)
+    first, renamed, swapped = (digest_program(function, 1.0, 2.0) for function in functions)
+    assert first == renamed != swapped

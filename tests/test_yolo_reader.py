@@ -169,3 +169,10 @@ def test_a_roboflow_export_inside_another_reads_its_own_images(tmp_path):
     files["data.yaml"] = "val: ../valid/images\nnames: [x, y]\nroboflow: {version: 2}"
     inner = write_files(write_files(tmp_path, files) / "v2", files)
     assert load_dataset(inner).split("val").images == (inner / "valid/images/a.jpg",)
+
+
+def test_labels_may_be_partly_beside_the_images_and_a_linked_folder_counts_once(tmp_path):
+    files = {"images/x/a.jpg": None, "labels/x/a.txt": ROW, "data.yaml": "val: images\nnc: 2"}
+    write_files(tmp_path, files | {"images/x/b.jpg": None, "images/x/b.txt": ROW})
+    (tmp_path / "images/a-link").symlink_to(tmp_path / "images/x")
+    assert load_dataset(tmp_path).split("val").starts.tolist() == [0, 1, 2]

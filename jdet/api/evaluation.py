@@ -10,9 +10,10 @@ from jdet import metrics
 from jdet.api.quantization import quantize
 from jdet.boxes import Detections
 from jdet.data import DataSource, Split, load_dataset
-from jdet.data.images import upright_size
+from jdet.data.problems import announce
 from jdet.data.results import read_results, write_results
-from jdet.errors import require_choice
+from jdet.data.survey import survey_images
+from jdet.errors import require, require_choice
 from jdet.inference import detect_split, note_crowded_images
 from jdet.inference.tiles import require_tile
 from jdet.io import ModelSource, load
@@ -60,9 +61,12 @@ def score(
     require_choice("protocol", protocol, PROTOCOLS)
     dataset = load_dataset(data)
     labelled = dataset.split(split)
-    sizes_wh = np.array(list(map(upright_size, labelled.images)))
+    sizes_wh, _, problems = survey_images(labelled.images)
+    announce(problems)
+    require(len(readable := np.flatnonzero(sizes_wh[:, 0])), f"no image of {split} can be read")
     found = read_results(Path(detections), labelled, sizes_wh, len(dataset.names))
-    return _score(labelled, sizes_wh, found, dataset.names, protocol)
+    kept = (labelled.subset(readable), sizes_wh[readable], [found[index] for index in readable])
+    return _score(*kept, dataset.names, protocol)
 
 
 def submit(
@@ -99,5 +103,4 @@ def _score(
     protocol: str,
 ) -> Scores:
     note_crowded_images(split, protocol)
-    truths = map(split.truths, range(len(split)), sizes_wh)
-    return metrics.score(zip(found, truths, strict=True), names, protocol)
+    return metrics.score(split.paired(found, sizes_wh), names, protocol)

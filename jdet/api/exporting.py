@@ -1,5 +1,6 @@
 """`jdet.export`."""
 
+import dataclasses
 import importlib.util
 import os
 from collections.abc import Sequence
@@ -9,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdet.api.quantization import calibration_images
+from jdet.api.quantization import calibration_images, require_calibration
 from jdet.boxes import iou, xywh_to_xyxy
 from jdet.console import say
 from jdet.data import DataSource
-from jdet.data.images import FILL, letterbox, load_image
+from jdet.data.images import letterboxed
 from jdet.errors import require, require_free
 from jdet.files import write_whole
 from jdet.inference import Detector
@@ -48,7 +49,7 @@ def export(
     """
     out, is_onnx = Path(out), Path(out).suffix.lower() == ".onnx"
     require(is_onnx or out.suffix.lower() == ".jax", f"{out} must be a .onnx or a .jax file")
-    require(int8 == (data is not None), "--int8 and --data go together: the data calibrates int8")
+    require_calibration(int8, data)
     require(is_onnx or not int8, "--int8 is for ONNX files")
     require(
         not is_onnx or all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))),
@@ -65,10 +66,12 @@ def export(
     for side in sides:
         require_image_size(side)
     size_hw = (sides[0], sides[-1])
-    detector = Detector(
-        detector.config, detector.variables, detector.names, max(sides), module=detector.module
-    )
-    images = _noise(size_hw) if data is None else _letterboxed(data, size_hw)
+    detector = dataclasses.replace(detector, image_size=max(sides), int8_ranges=None)
+    if data is None:
+        images = _noise(size_hw)
+    else:
+        canvases = letterboxed(calibration_images(data, max(size_hw)), size_hw)
+        images = canvases.transpose(0, 3, 1, 2) / np.float32(255)
 
     if is_onnx:
         from jdet.io.onnx_export import onnx_runner, to_onnx
@@ -95,15 +98,6 @@ def _noise(size_hw: tuple[int, int]) -> np.ndarray:
         (_CHECKED_IMAGES, 3, *np.floor_divide(size_hw, 16)), np.float32
     )
     return blocks.repeat(16, 2).repeat(16, 3)
-
-
-def _letterboxed(data: DataSource, size_hw: tuple[int, int]) -> np.ndarray:
-    images = calibration_images(data, max(size_hw))
-    canvases = np.full((len(images), *size_hw, 3), FILL, np.uint8)
-    for (pixels, _), canvas in zip(images, canvases, strict=True):
-        fitting = min(np.divide(size_hw, pixels.shape[:2])) * max(pixels.shape[:2])
-        letterbox(load_image(pixels, int(fitting)).pixels[: size_hw[0], : size_hw[1]], canvas)
-    return canvases.transpose(0, 3, 1, 2) / np.float32(255)
 
 
 def _disagreement(runner: Runner, detector: Detector, images: np.ndarray, int8: bool) -> float:

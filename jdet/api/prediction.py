@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jdet.api.quantization import quantize
+from jdet.api.quantization import quantize, require_calibration
 from jdet.console import progress_bar, say
 from jdet.data import DataSource
 from jdet.data.sources import Sources, decoded_ahead, expand, pictures
@@ -58,7 +58,7 @@ def predict_each(
     suppression = Suppression(confidence, iou, max_detections)
     dtype, named = resolve_precision(precision), expand(source)
     require_tile(tile)
-    require(int8 == (data is not None), "--int8 and --data go together: the data calibrates int8")
+    require_calibration(int8, data)
     require(out is not None or not save, "--save needs --out, the folder to save to")
     kinds = [save] if isinstance(save, str) else save or ("images", "json")
     known = [name for name, _ in named] if isinstance(named, list) else []

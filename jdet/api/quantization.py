@@ -18,6 +18,11 @@ def quantize(model: ModelSource, data: DataSource, *, image_size: int | None = N
     return detector.quantized(calibration_images(data, detector.image_size))
 
 
+def require_calibration(int8: bool, data: DataSource | None) -> None:
+    """Refuse either option without the other."""
+    require(int8 == (data is not None), "--int8 and --data go together: the data calibrates int8")
+
+
 def calibration_images(data: DataSource, long_side: int) -> list[Resized]:
     """Images spread evenly through the train split, or through the first if there is none."""
     dataset = read_dataset(data)

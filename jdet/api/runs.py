@@ -19,9 +19,10 @@ from jdet.io import load
 from jdet.loss import Targets
 from jdet.models import ModelConfig
 from jdet.models.custom import build_network
-from jdet.models.variables import RANDOM_STREAMS, example_images, variable_shapes
-from jdet.options import TrainOptions
+from jdet.models.variables import apply_in_training, example_images, variable_shapes
+from jdet.options import FineTuneOptions, TrainOptions
 from jdet.pruning import prunable_mask
+from jdet.runtime import resolve_precision
 from jdet.tracing import channel_graph
 from jdet.tracing.trace import digest_program
 from jdet.training import Run, add_l1_penalty
@@ -29,6 +30,7 @@ from jdet.training.loop import EpochCallback, Method, fit, is_finished
 from jdet.training.objective import ExtraLoss, make_loss
 from jdet.training.optimizer import make_optimizer
 from jdet.training.run import open_run
+from jdet.training.teaching import teach
 
 _SPARSE_ELIGIBLE_FROM = 0.9
 
@@ -84,7 +86,11 @@ def _method(job: Job, start: Detector, options: TrainOptions) -> Method:
     # A sparse run scores best before the penalty has done its work, so only its end can win.
     eligible = math.ceil(_SPARSE_ELIGIBLE_FROM * options.epochs) if options.is_sparse else 1
     optimizer = make_optimizer(options, _penalties(start, options))
-    return Method(make_loss(start, options, job.extra_loss), optimizer, eligible, job.on_epoch)
+    method = Method(make_loss(start, options, job.extra_loss), optimizer, eligible, job.on_epoch)
+    if job.parent and isinstance(options, FineTuneOptions) and options.distillation:
+        dtype = resolve_precision(options.precision)
+        return method._replace(watch=teach(job.parent, dtype, options.distillation))
+    return method
 
 
 def _penalties(detector: Detector, options: TrainOptions) -> list[optax.GradientTransformation]:
@@ -102,14 +108,13 @@ def _penalties(detector: Detector, options: TrainOptions) -> list[optax.Gradient
 def _own_code(job: Job, options: TrainOptions) -> dict[str, str]:
     """Digests of what the user's module, loss term and optimiser compute, as settings."""
     optimizer: Any = options.optimizer
-    if job.module is None and job.extra_loss is None and isinstance(optimizer, str):
+    if job.module is None and job.extra_loss is None and not options.has_own_optimizer:
         return {}
     network, images = build_network(job.config, job.module), example_images()
     variables, digests = variable_shapes(network), {}
 
     def in_training(variables: Any, images: jax.Array) -> Any:
-        rngs = dict.fromkeys(RANDOM_STREAMS, jax.random.key(0))
-        return network.apply(variables, images, True, mutable="batch_stats", rngs=rngs)
+        return apply_in_training(network, variables, images, jax.random.key(0))
 
     if job.module is not None:
         digests["module"] = digest_program(in_training, variables, images)
@@ -118,7 +123,7 @@ def _own_code(job: Job, options: TrainOptions) -> dict[str, str]:
         targets = Targets(index, index, np.zeros((8, 4), np.float32), index > 0)
         logits = jax.eval_shape(network.apply, variables, images)
         digests["extra_loss"] = digest_program(job.extra_loss, logits, targets)
-    if not isinstance(optimizer, str):
+    if options.has_own_optimizer:
         digests["optimizer"] = digest_program(
             lambda params: optimizer.update(params, optimizer.init(params), params),
             variables["params"],

@@ -65,7 +65,7 @@ def train(
         detector = start.detector(settings.seed)
         if keep_anchors or is_continued:
             return detector
-        anchors = refit_anchors(config.anchors, train_split, settings.seed)
+        anchors = refit_anchors(config.anchors, train_split, settings.seed, settings.anchor_ratio)
         return dataclasses.replace(detector, config=dataclasses.replace(config, anchors=anchors))
 
     origin = {

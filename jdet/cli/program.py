@@ -74,7 +74,7 @@ def _parse(
     name: str, options: Any, arguments: Sequence[str] | None, description: str | None
 ) -> Any:
     complaint = io.StringIO()
-    config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+    config = (tyro.conf.DisallowNone,)
     try:
         with contextlib.redirect_stderr(complaint):
             return tyro.cli(

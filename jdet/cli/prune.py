@@ -26,7 +26,7 @@ class _Subject:
     ratio: float | None = None
     """The paper's method, after --sparsity: the share of channels to cut, smallest |γ| first."""
     report: bool = True
-    """Do not write report.html."""
+    """Write report.html."""
     rank_bias: bool = False
     """With --ratio, rank channels by |γ| + |β|."""
 

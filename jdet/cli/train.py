@@ -29,7 +29,7 @@ class _Subject:
     hyp: Path | None = None
     """A YOLOv5 hyp.yaml. Options that are stated override it."""
     report: bool = True
-    """Do not write report.html."""
+    """Write report.html."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

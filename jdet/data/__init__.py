@@ -11,7 +11,7 @@ from jdet.data.holdout import with_validation
 from jdet.data.tfds import PREFIX, read_tfds
 from jdet.data.visdrone import read_visdrone
 from jdet.data.voc import read_voc
-from jdet.data.yolo import is_description, read_yolo
+from jdet.data.yolo import descriptions_in, read_yolo
 from jdet.errors import require
 
 __all__ = [
@@ -44,6 +44,6 @@ def read_dataset(data: DataSource) -> Dataset:
     if (path / "dataset_info.json").is_file() and (path / "features.json").is_file():
         return read_tfds(str(path))
     # A data.yaml decides. Otherwise each reader looks for its own files; YOLO is the default.
-    if path.is_dir() and not any(map(is_description, path.glob("*.[yY]*[mM][lL]"))):
+    if path.is_dir() and not descriptions_in(path):
         return read_visdrone(path) or read_coco(path) or read_voc(path) or read_yolo(path)
     return (read_coco(path) if path.suffix.lower() == ".json" else None) or read_yolo(path)

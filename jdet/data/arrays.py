@@ -25,7 +25,7 @@ def from_arrays(names: Sequence[str], **splits: Labelled) -> Dataset:
 
     The pixels are copied into the cache, so later changes to the arrays do not count.
     """
-    require(not isinstance(names, Mapping), "give the class names as a list, in their order")
+    require(not isinstance(names, Mapping | str), "give the class names as a list, in their order")
     classes = tuple(map(class_name, names))
     require(
         classes and splits, "give class names, and a split such as train=(images, xyxy, labels)"

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import mmap
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -137,8 +138,14 @@ class Batches:
         return place(self._pixels(np.arange(len(self.data))), self.mesh, WHOLE)
 
     def _pixels(self, images: np.ndarray) -> np.ndarray:
-        squares = [view.squares(images) for view in self._views]
-        return np.concatenate(squares) if len(squares) > 1 else squares[0]
+        # Pages of its own: a CPU device uses them without a copy, and they go back to the system.
+        shape = (len(self._views) * len(images), self.data.image_size, self.data.image_size, 3)
+        pixels = np.ndarray(
+            shape, np.uint8, mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY)
+        )
+        for view, part in zip(self._views, np.split(pixels, len(self._views)), strict=True):
+            view.squares(images, part)
+        return pixels
 
     def _local(self, plan: Plan) -> Plan:
         """The plan with its slots counted in each device's own share of the pool."""

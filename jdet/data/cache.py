@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ from jdet.console import progress_bar, say
 from jdet.data.dataset import Split
 from jdet.data.images import Resized, load_image
 from jdet.errors import JdetError, require
-from jdet.storage import cache_folder, digest, mark_used, new_entry, stamp
+from jdet.storage import cache_folder, digest, mark_used, new_entry, remove, stamp
 
 _FORMAT = 1
 _ENTRIES_FOR_A_FOLDER = 3  # Train, val and test may all be lists of files in one folder.
@@ -44,9 +43,10 @@ class DecodedSplit:
         """The longer side of every image."""
         return self._squares.shape[1]
 
-    def squares(self, images: np.ndarray) -> np.ndarray:
+    def squares(self, images: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The given images, each in the top left corner of a square."""
-        return np.asarray(self._squares[self._rows[images]])
+        # In its default mode, `take` would fill a second buffer first.
+        return np.asarray(self._squares).take(self._rows[images], 0, out, mode="clip")
 
     def image(self, index: int) -> Resized:
         """One image without its padding."""
@@ -63,11 +63,14 @@ def decode_split(split: Split, image_size: int, zoom: int = 1) -> DecodedSplit:
     parent = os.path.commonpath([path.absolute().parent for path in split.images])
     home = cache_folder() / "images" / digest(_FORMAT, image_size, zoom, parent)
     folder = home / digest([(path, stamp(path)) for path in split.images])
+    existed = folder.exists()
     try:
         squares, sizes, faults = _open(folder)
         if any(_is_readable(split.images[index]) for index in np.flatnonzero(sizes[:, 0] == 0)):
             raise ValueError("what kept an image from being read has passed")
     except (OSError, ValueError, EOFError, KeyError, BadZipFile):  # It is missing, or damaged.
+        if existed:
+            remove(folder)
         _fill(folder, split.images, image_size, zoom)
         squares, sizes, faults = _open(folder)
     mark_used(folder)
@@ -92,8 +95,8 @@ def _open(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _fill(folder: Path, images: Sequence[Path], image_size: int, zoom: int) -> None:
     oldest_first = sorted(folder.parent.glob("[!.]*"), key=lambda entry: stamp(entry)[1:])
-    for stale in (folder, *oldest_first[: 1 - _ENTRIES_FOR_A_FOLDER]):
-        shutil.rmtree(stale, ignore_errors=True)
+    for outdated in oldest_first[: 1 - _ENTRIES_FOR_A_FOLDER]:  # Each edit makes a new entry.
+        remove(outdated)
     shape = (len(images), image_size, image_size, 3)
     with new_entry(folder, int(np.prod(shape))) as entry:
         squares = np.lib.format.open_memmap(entry / "pixels.npy", "w+", np.uint8, shape)

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,7 +79,12 @@ def read_coco(path: Path) -> Dataset | None:
     documents: dict[str, _Document] = {}
     outlines, problems = [], []
     for file in files:
-        if file.name.startswith(_OTHER_TASKS):
+        # The official download lists its test images twice; test-dev is the list that is scored.
+        is_spare = file != path and file.name.startswith("image_info_unlabeled")
+        is_spare |= file.name.startswith("image_info_test20") and any(
+            other.name.startswith("image_info_test-dev") for other in files
+        )
+        if file.name.startswith(_OTHER_TASKS) or is_spare:
             continue
         try:
             document = _Document(file)
@@ -92,8 +97,7 @@ def read_coco(path: Path) -> Dataset | None:
             problems.append(Problem("Other JSON files, skipped", file, error.problem.message))
             continue
         if document.outline:
-            folder = file.absolute().parent.name
-            split = split_named_in(file.name) or split_named_in(folder) or "train"
+            split = _split_of(file) or "train"
             if split in documents:
                 other = documents[split].file
                 raise JdetError(f"both {other} and {file} are {split} splits: move one")
@@ -112,28 +116,31 @@ def read_coco(path: Path) -> Dataset | None:
     return Dataset(names, readers, tuple(problems))
 
 
+def _split_of(file: Path) -> str | None:
+    return split_named_in(file.name) or split_named_in(file.absolute().parent.name)
+
+
 def _image_folder(file: Path, root: Path, names: list[str]) -> Path:
     """The folder that the file's names start from: its own, or else one named like its split."""
     # A few names are tried, since an image may be missing.
-    examples, split = (
-        [Path(name) for name in names[:: len(names) // 8 + 1]],
-        split_named_in(file.name),
-    )
+    examples, split = [Path(name) for name in names[:: len(names) // 8 + 1]], _split_of(file)
 
-    def holds_some(folder: Path) -> bool:
-        return any(os.path.isfile(folder / example) for example in examples)  # noqa: PTH113
+    def holding(folders: Iterable[Path]) -> list[Path]:
+        return [f for f in folders if any(os.path.isfile(f / name) for name in examples)]  # noqa: PTH113
 
-    if holds_some(file.parent):
-        return file.parent
+    def named(folders: Iterable[Path], name: str | None = split) -> list[Path]:
+        return [folder for folder in folders if split_named_in(folder.name) == name]
+
+    below = [] if file.parent == root else file.parent.glob("*/")
     near = [*root.glob("*/"), *root.glob("images/*/")]
-    folders = [folder for folder in near if split_named_in(folder.name) == split]
-    if not (folders := list(filter(holds_some, folders))):
+    if not (found := holding([file.parent]) or holding(named(near)) or holding(named(below, None))):
         above = {folder for image in find_images(root) for folder in image.parents}
-        folders = [folder for folder in above if folder.is_relative_to(root) and holds_some(folder)]
-    named = [folder for folder in folders if split_named_in(folder.name) == split] or folders
-    if len(named) != 1:
-        raise FileError(f"found {len(folders)} images named {examples[0]} under {root}", file)
-    return named[0]
+        found = holding(folder for folder in above if folder.is_relative_to(root))
+        # Splits may reuse names, so another split's folder is taken only if it is the only one.
+        found = named(found) or named(found, None) or found
+    if len(found) != 1:
+        raise FileError(f"found {len(found)} images named {examples[0]} under {root}", file)
+    return found[0]
 
 
 def _indexed_split(

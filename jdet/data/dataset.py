@@ -4,18 +4,22 @@ import dataclasses
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import chex
 import numpy as np
 
-from jdet.boxes import Kind, Truths, area
+from jdet.boxes import Detections, Kind, Truths, area
 from jdet.data.problems import Problem, announce
 from jdet.errors import require
 
-SPLIT_SPELLINGS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+SPLIT_SPELLINGS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
 
 
 def split_named_in(text: str) -> str | None:
@@ -69,12 +73,6 @@ class Split:
         chex.assert_shape(self.starts, (len(self.images) + 1,))
 
     @classmethod
-    def from_rows(cls, images: Sequence[Path], rows: Sequence[Sequence[Sequence[Any]]]) -> "Split":
-        """Build a split from each image's `Box`es, or tuples of their first fields."""
-        table = np.array([Box(*row) for image in rows for row in image], float).reshape(-1, 7)
-        return cls.from_table(images, table, np.cumsum([0, *map(len, rows)]))
-
-    @classmethod
     def from_table(cls, images: Sequence[Path], table: np.ndarray, starts: np.ndarray) -> "Split":
         """Build a split from a row of `Box` fields for each box. An area may be NaN."""
         xyxy = table[:, 1:5].astype(np.float32)
@@ -115,6 +113,12 @@ class Split:
         xyxy, areas = self.xyxy[own] * np.tile(size_wh, 2), self.areas[own] * np.prod(size_wh)
         # Rounding gives back the annotation's own numbers, which decide ties at a threshold.
         return Truths(xyxy.round(3), self.labels[own], self.kinds[own], areas.round(3))
+
+    def paired(
+        self, found: Iterable[Detections], sizes_wh: np.ndarray
+    ) -> Iterator[tuple[Detections, Truths]]:
+        """Each image's detections with its truths."""
+        return zip(found, map(self.truths, range(len(self)), sizes_wh), strict=True)
 
     def fingerprint(self) -> str:
         """A digest of the file names and boxes. Moving the set does not change it."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,12 +44,12 @@ def find_files(path: Path, suffixes: tuple[str, ...]) -> list[str]:
         return [str(path)]
     found, seen = [], set()
     for folder, subfolders, files in os.walk(path, followlinks=True):
-        seen.add(Path(folder).resolve())
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith(".") and Path(folder, name).resolve() not in seen
-        ]
+        if (real := Path(folder).resolve()) in seen:  # By way of a link.
+            subfolders.clear()
+            continue
+        seen.add(real)
+        visible = (name for name in subfolders if not name.startswith("."))
+        subfolders[:] = sorted(visible, key=lambda name: (Path(folder, name).is_symlink(), name))
         names = (name for name in files if name.lower().endswith(suffixes) and name[0] != ".")
         found += [f"{folder}{os.sep}{name}" for name in names]
     return sorted(found, key=lambda file: file.replace(os.sep, "\0"))
@@ -75,7 +75,7 @@ def load_image(source: ImageSource, long_side: int | None = None, zoom: int = 1)
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    """The width and height of the upright image, from its header where that is enough."""
+    """The width and height of the upright image, from the header, but for TIFF and PNG."""
     with _opened(path) as image:
         if image.format == "TIFF":
             image.load()
@@ -146,3 +146,12 @@ def letterbox(pixels: np.ndarray, canvas: np.ndarray) -> np.ndarray:
     top, left = (canvas.shape[0] - height) // 2, (canvas.shape[1] - width) // 2
     canvas[top : top + height, left : left + width] = pixels
     return np.array([left, top])
+
+
+def letterboxed(images: Sequence[Resized], size_hw: tuple[int, int]) -> np.ndarray:
+    """A batch of grey canvases, each with an image scaled to fit it."""
+    canvases = np.full((len(images), *size_hw, 3), FILL, np.uint8)
+    for (pixels, _), canvas in zip(images, canvases, strict=True):
+        fitting = min(np.divide(size_hw, pixels.shape[:2])) * max(pixels.shape[:2])
+        letterbox(load_image(pixels, int(fitting)).pixels[: size_hw[0], : size_hw[1]], canvas)
+    return canvases

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jdet.boxes import Detections, xywh_to_xyxy
+from jdet.boxes import Detections, xywh_to_xyxy, xyxy_to_ltwh
 from jdet.console import say
 from jdet.data.dataset import Split
 from jdet.data.parsing import numbers, read_json, split_fields, text_rows
 from jdet.errors import JdetError, require, require_free
+from jdet.files import write_whole
 
 Row = tuple[float, float, float, float, float, int]  # Corners, score, label.
 
@@ -35,10 +36,10 @@ def write_results(path: Path, split: Split, classes: int, found: Iterable[Detect
     is_coco = path.suffix.lower() == ".json"
     files = [path] if is_coco else [path / f"{stem}.txt" for stem in _stems(split)]
     require_free(files)
-    files[0].parent.mkdir(parents=True, exist_ok=True)
     (image_ids, category_ids), results = _coco_ids(split, classes) if is_coco else ((), ()), []
-    for index, (xyxy, scores, labels) in enumerate(found):
-        boxes = np.hstack([xyxy[:, :2], xyxy[:, 2:] - xyxy[:, :2]]).astype(float).round(4).tolist()
+    # All are found first, so that an interruption leaves no part that would pass for the whole.
+    for index, (xyxy, scores, labels) in enumerate(list(found)):
+        boxes = xyxy_to_ltwh(xyxy).astype(float).round(4).tolist()
         rows = zip(boxes, scores.astype(float).round(8).tolist(), labels.tolist(), strict=True)
         if is_coco:
             results += [
@@ -55,9 +56,9 @@ def write_results(path: Path, split: Split, classes: int, found: Iterable[Detect
             lines = (
                 ",".join(map(str, [*box, score, label + 1, -1, -1])) for box, score, label in rows
             )
-            files[index].write_text("".join(f"{line}\n" for line in lines))
+            write_whole(files[index], "".join(f"{line}\n" for line in lines))
     if is_coco:
-        path.write_text(json.dumps(results))
+        write_whole(path, json.dumps(results))
 
 
 def _stems(split: Split) -> list[str]:

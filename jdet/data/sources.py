@@ -50,6 +50,8 @@ def is_video(name: str) -> bool:
 
 def expand(sources: Sources) -> Iterable[tuple[str, Any]]:
     """Each file or image by name. It is a list unless the sources are an iterator of pixels."""
+    if hasattr(sources, "shape"):  # An array of any library.
+        sources = np.asarray(sources)
     is_batch = isinstance(sources, np.ndarray) and sources.ndim == 4
     is_single = isinstance(sources, str | os.PathLike | Image.Image | np.ndarray) and not is_batch
     items: Any = [sources] if is_single else sources

@@ -1,4 +1,4 @@
-"""What can be learnt of many images without decoding them: sizes, damage and copies."""
+"""What the headers and ends of many images tell: sizes, damage and copies."""
 
 import filecmp
 import hashlib

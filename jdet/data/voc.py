@@ -60,6 +60,11 @@ def _read_all(
         announce(problems)
         return None
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    texts = {file.stem for file in files if file.suffix.lower() == ".txt"}
+    if "classes" in texts and sum(image.stem in texts for image in images) > len(documents):
+        # LabelImg starts in VOC mode, so its YOLO sets often hold a few such files.
+        announce([Problem("VOC files among YOLO labels, skipped", d.file) for d in documents])
+        return None
     annotated = _pair(documents, images, problems)
     found = {item.name for document in annotated.values() for _, item in document.objects}
     names = tuple(sorted({class_name(name) for name in found if name.strip()}))
@@ -149,9 +154,14 @@ def _listed_splits(
 
 def _splits_by_folder(root: Path, annotated: Annotated) -> dict[str, list[Path]]:
     splits = collections.defaultdict(list)
-    named = functools.cache(lambda folder: split_named_in(str(folder.relative_to(root))))
-    for image in annotated:
-        splits[named(image.parent) or "train"].append(image)
+
+    @functools.cache
+    def named(folder: Path) -> str | None:
+        """By the innermost name, since an outer one may be `train_test_split`."""
+        return next(filter(None, map(split_named_in, folder.relative_to(root).parts[::-1])), None)
+
+    for image, document in annotated.items():
+        splits[named(image.parent) or named(document.file.parent) or "train"].append(image)
     return splits
 
 

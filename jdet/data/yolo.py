@@ -23,8 +23,12 @@ _UNSET: tuple[object, ...] = (None, "", "null", "~", [])
 _NAMES_FILE = "classes.txt"
 
 
-def is_description(file: Path) -> bool:
-    """Whether a YAML file describes a dataset, or was meant to: a folder may hold others."""
+def descriptions_in(folder: Path) -> list[Path]:
+    """The YAML files that describe a dataset, or were meant to: a folder may hold others."""
+    return sorted(filter(_is_description, folder.glob("*.[yY]*[mM][lL]")))
+
+
+def _is_description(file: Path) -> bool:
     try:
         content = read_yaml(file)
     except FileError:
@@ -36,7 +40,7 @@ def read_yolo(path: Path) -> Dataset:
     """Read a `data.yaml`, a folder that holds one, or a folder of images with a `classes.txt`."""
     if not path.is_dir():
         return _from_yaml(path)
-    found = sorted(filter(is_description, path.glob("*.[yY]*[mM][lL]")))
+    found = descriptions_in(path)
     descriptions = [file for file in found if file.stem == "data"] or found
     require(len(descriptions) < 2, f"{path} holds several YAML files: give the one to use")
     return _from_yaml(descriptions[0]) if descriptions else _from_folder(path)
@@ -135,25 +139,24 @@ def _images(entry: str, root: Path, problems: list[Problem]) -> Iterator[str]:
 
 
 def _label_folders(folder: Path) -> Iterator[Path]:
-    """Where labels may be: under `labels` in place of an `images`, last first; else right here."""
+    """Where labels may be: under `labels` in place of an `images`, last first."""
     parts = folder.parts
     for index in reversed(range(len(parts))):
         if parts[index].lower() == "images":
             for labels in ("labels", "Labels"):
                 yield Path(*parts[:index], labels, *parts[index + 1 :])
-    yield folder
 
 
 def _label_files(folder: str) -> dict[str, str]:
-    """The label files for a folder of images, by stem."""
-    for place in map(str, filter(Path.is_dir, _label_folders(Path(folder)))):
+    """The label files for a folder of images, by stem: the nearest tree's, or else those beside."""
+
+    def within(place: Path) -> dict[str, str]:
         names = (name for name in sorted(os.listdir(place)) if name.lower().endswith(".txt"))
-        visible = [
-            name for name in names if name.lower() != _NAMES_FILE and not name.startswith(".")
-        ]
-        if visible:
-            return {name[:-4]: f"{place}{os.sep}{name}" for name in visible}
-    return {}
+        visible = (name for name in names if name.lower() != _NAMES_FILE and name[0] != ".")
+        return {name[:-4]: f"{place}{os.sep}{name}" for name in visible}
+
+    trees = map(within, filter(Path.is_dir, _label_folders(Path(folder))))
+    return within(Path(folder)) | next(filter(None, trees), {})
 
 
 def _indexed_split(entries: Sequence[str], root: Path, names: Sequence[str]) -> Split:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jdet.boxes import Detections
 from jdet.console import say
-from jdet.data.images import FILL, ImageSource, Resized, letterbox, load_image
+from jdet.data.images import FILL, ImageSource, Resized, letterbox, letterboxed, load_image
 from jdet.errors import require
 from jdet.inference.folding import fold, pad_widths
 from jdet.inference.int8 import InputRange, calibrate
@@ -48,6 +48,7 @@ class Detector:
     def __post_init__(self) -> None:
         require(len(self.names) == self.config.classes, "each class needs one name")
         require_image_size(self.image_size)
+        object.__setattr__(self, "image_size", int(self.image_size))
 
     @property
     def network(self) -> nn.Module:
@@ -86,7 +87,8 @@ class Detector:
             self._on_device[dtype] = jax.device_put(self.folded(dtype), device)
         with executing(Execution(dtype=dtype)):
             inputs = (self._on_device[dtype], jax.device_put(batch, device))
-            pending = _compiled_detect()(*inputs, self.network, self.config, suppression)
+            detect = _compiled_detect(self.int8_ranges is not None)
+            pending = detect(*inputs, self.network, self.config, suppression)
 
         def collect() -> list[Detections]:
             kept = zip(*jax.device_get(pending), strict=True)
@@ -104,10 +106,8 @@ class Detector:
 
     def quantized(self, images: Sequence[Resized]) -> "Detector":
         """The same model in int8, calibrated on images like those that it will see."""
-        squares = np.full((len(images), 1, self.image_size, self.image_size, 3), FILL, np.uint8)
-        for image, square in zip(images, squares, strict=True):
-            letterbox(image.pixels, square[0])
-        ranges = calibrate(self.network, self._padded, squares)
+        squares = letterboxed(images, (self.image_size, self.image_size))
+        ranges = calibrate(self.network, self._padded, squares[:, None])
         return dataclasses.replace(self, int8_ranges=ranges)
 
     def with_image_size(self, image_size: int | None) -> "Detector":
@@ -176,8 +176,8 @@ def _detect(
 
 
 @functools.cache
-def _compiled_detect() -> Callable[..., Kept]:
-    return compile_tuned(_detect, is_brief=True, static_argnums=(2, 3, 4))
+def _compiled_detect(has_int8: bool) -> Callable[..., Kept]:
+    return compile_tuned(_detect, is_brief=True, has_int8=has_int8, static_argnums=(2, 3, 4))
 
 
 def _to_original(kept: tuple[np.ndarray, ...], image: Resized, offset: np.ndarray) -> Detections:

@@ -24,8 +24,9 @@ def evaluate_split(
 ) -> Scores:
     """Score a detector whose classes are numbered as the data's are, as training does."""
     found = _detect_all(detector, data, _for_scoring(protocol), precision)
-    truths = map(data.split.truths, range(len(data)), data.original_wh)
-    return score(zip(found, truths, strict=True), detector.names, protocol, by_size=False)
+    return score(
+        data.split.paired(found, data.original_wh), detector.names, protocol, by_size=False
+    )
 
 
 def detect_split(

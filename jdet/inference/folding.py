@@ -9,12 +9,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jdet.inference.int8 import InputRange, quantize_block
-from jdet.models.variables import LeafPath, Variables, example_images
+from jdet.models.variables import LeafPath, Variables, example_images, normalization_paths
 from jdet.nn.normalization import EPSILON
 from jdet.options import WIDTH_STEP
 from jdet.tracing import channel_graph
-
-_NORM = (("params", "scale"), ("params", "bias"), ("batch_stats", "mean"), ("batch_stats", "var"))
 
 
 def fold(
@@ -33,9 +31,7 @@ def fold(
     if blocks is None:
         blocks = [path[1:-2] for path in flat if path[-2:] == ("bn", "mean")]
     for block in blocks:
-        scale, bias, mean, variance = (
-            np.asarray(flat.pop((collection, *block, "bn", name))) for collection, name in _NORM
-        )
+        scale, bias, mean, variance = (np.asarray(flat.pop(p)) for p in normalization_paths(block))
         gain = scale / np.sqrt(variance + EPSILON)
         kernel = np.asarray(flat["params", *block, "conv", "kernel"]) * gain
         shift = bias - mean * gain

@@ -55,7 +55,6 @@ class _Search(NamedTuple):
 def suppress(decoded: Array, settings: Suppression) -> Kept:
     """Greedy NMS of `decode`'s output, exact over each image's 30,000 surest candidates."""
     chex.assert_rank(decoded, 3)
-    xyxy = xywh_to_xyxy(decoded[..., :4])
     scores = decoded[..., 4:BOX_FIELDS] * decoded[..., BOX_FIELDS:]
     if not settings.every_class:
         scores = scores.max(-1, keepdims=True)
@@ -64,9 +63,11 @@ def suppress(decoded: Array, settings: Suppression) -> Kept:
     shape = (len(decoded), settings.max_detections)
     nothing = Kept(jnp.zeros((*shape, 4)), jnp.zeros(shape), jnp.zeros(shape, jnp.int32))
     start = _Search(scores, scores.max(-1), nothing, jnp.zeros(len(decoded), jnp.int32))
-    take_block = functools.partial(
-        jax.vmap(functools.partial(_take_block, settings)), xyxy, decoded
-    )
+
+    def take_block(state: tuple[Array, _Search]) -> tuple[Array, _Search]:
+        seen, search = state
+        take = jax.vmap(functools.partial(_take_block, settings, seen == 0))
+        return seen + _BLOCK, take(decoded, search)
 
     def is_unfinished(state: tuple[Array, _Search]) -> Array:
         seen, search = state
@@ -74,15 +75,11 @@ def suppress(decoded: Array, settings: Suppression) -> Kept:
         return wants_more.any() & (seen < _MAX_CANDIDATES)
 
     # The loop is outside the vmap: for a finished image another block changes nothing.
-    _, search = lax.while_loop(
-        is_unfinished,
-        lambda state: (state[0] + _BLOCK, take_block(state[1])),
-        (jnp.int32(0), start),
-    )
+    _, search = lax.while_loop(is_unfinished, take_block, (jnp.int32(0), start))
     return search.kept
 
 
-def _take_block(settings: Suppression, xyxy: Array, decoded: Array, search: _Search) -> _Search:
+def _take_block(settings: Suppression, is_first: Array, decoded: Array, search: _Search) -> _Search:
     """Move one image's surest remaining candidates to its kept list, or drop them."""
     # The best n scores lie in the n boxes with the best maxima, so nothing large is sorted.
     boxes, classes = search.remaining.shape
@@ -93,13 +90,15 @@ def _take_block(settings: Suppression, xyxy: Array, decoded: Array, search: _Sea
     left = rows_scores.at[places].set(0).reshape(size, classes)
     box = rows[places // classes]
     labels = places % classes if settings.every_class else decoded[box, BOX_FIELDS:].argmax(-1)
-    block = Kept(xyxy[box], scores, labels)
+    block = Kept(xywh_to_xyxy(decoded[box, :4]), scores, labels)
 
     def clashes(surer: Kept) -> Array:
         same_class = surer.labels[:, None] == block.labels[None]
         return same_class & (pairwise_iou(surer.xyxy, block.xyxy) > settings.iou)
 
-    eligible = (scores > 0) & ~clashes(search.kept).any(0)
+    eligible = lax.cond(
+        is_first, lambda: scores > 0, lambda: (scores > 0) & ~clashes(search.kept).any(0)
+    )
     beats = jnp.triu(clashes(block), 1)
     # Each pass settles at least the surest unsettled box, and a few passes usually settle all.
     keep, _ = lax.while_loop(

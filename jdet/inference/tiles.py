@@ -13,6 +13,7 @@ from jdet.data.images import ImageSource, load_image
 from jdet.errors import require
 from jdet.inference.detector import Detector
 from jdet.inference.nms import Suppression, suppress
+from jdet.models.config import BOX_FIELDS
 
 _OVERLAP = 0.2
 _MIN_TILE = 32
@@ -104,11 +105,12 @@ def _join(a: _Pieces, b: _Pieces) -> Detections:
 def _merge(found: Detections, classes: int, suppression: Suppression) -> Detections:
     # Padded to a power of four, so that few shapes are compiled.
     rows = np.zeros(
-        (1, 4 ** math.ceil(math.log(max(len(found.scores), 256), 4)), 5 + classes), np.float32
+        (1, 4 ** math.ceil(math.log(max(len(found.scores), 256), 4)), BOX_FIELDS + classes),
+        np.float32,
     )
     index = np.arange(len(found.scores))
-    rows[0, index, :5] = np.column_stack([xyxy_to_xywh(found.xyxy), found.scores])
-    rows[0, index, 5 + found.labels] = 1
+    rows[0, index, :BOX_FIELDS] = np.column_stack([xyxy_to_xywh(found.xyxy), found.scores])
+    rows[0, index, BOX_FIELDS + found.labels] = 1
     kept = jax.device_get(
         _compiled_suppress(rows, dataclasses.replace(suppression, every_class=False))
     )

@@ -72,11 +72,12 @@ def copy_model(source: Path, path: Path) -> None:
 @contextlib.contextmanager
 def _replacing(path: Path, description: dict[str, Any], size: int) -> Iterator[Path]:
     """Gives a folder to fill with `size` bytes, then describes it and moves it to `path`."""
-    path = path.absolute()
-    held = list(path.iterdir()) if path.exists() else []
+    path = path.resolve()
+    old = locate(path) or path
+    held = list(old.iterdir()) if old.exists() else []
     require(
         not held
-        or (path / DESCRIPTION in held and b'"checksum"' in (path / DESCRIPTION).read_bytes()),
+        or (old / DESCRIPTION in held and b'"checksum"' in (old / DESCRIPTION).read_bytes()),
         f"{path} exists and is not a checkpoint, so it was left alone",
     )
     partial, previous = _sibling(path, "partial"), _sibling(path, "previous")
@@ -115,7 +116,9 @@ def _seal(folder: Path, description: dict[str, Any]) -> None:
 
 def locate(path: Path) -> Path | None:
     """The checkpoint at `path`, or its forerunner if a save was cut off between its two renames."""
-    return next((place for place in (path, _sibling(path, "previous")) if place.exists()), None)
+    return next(
+        (place for place in (path, _sibling(path.resolve(), "previous")) if place.exists()), None
+    )
 
 
 def load_checkpoint(path: Path, module: nn.Module | None = None) -> Detector:

@@ -30,7 +30,7 @@ _PARTS = {
 _POOL_PARTS = {"reduce": "cv1", "merge": "cv2"}
 _ACTIVATIONS = {
     "SiLU": "silu", "Mish": "mish", "Hardswish": "hardswish", "LeakyReLU": "leaky_relu",
-    "RReLU": "rrelu",
+    "RReLU": "rrelu", "ReLU": "relu",
 }  # fmt: skip
 _STRUCTURE = {
     "Sequential", "ModuleList", "Conv", "Conv2d", "BatchNorm2d", "C3", "Bottleneck", "SPP", "SPPF",

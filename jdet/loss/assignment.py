@@ -8,8 +8,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdet.boxes import xyxy_to_xywh
+from jdet.options import TrainOptions
 
-MAX_ANCHOR_RATIO = 4.0
 # The box's own cell, then its neighbours to the left, above, to the right and below.
 _NUDGES = np.array([[0, 0], [-0.5, 0], [0, -0.5], [0.5, 0], [0, 0.5]], np.float32)
 
@@ -37,7 +37,7 @@ def assign(
     anchors_wh: Array,
     stride: int,
     grid: tuple[int, int],
-    max_ratio: float = MAX_ANCHOR_RATIO,
+    max_ratio: float = TrainOptions.anchor_ratio,
 ) -> Positives:
     """Pair boxes with the anchors (in cells) that fit them, in up to three cells of one level."""
     valid = jnp.asarray(targets.valid)

@@ -10,9 +10,10 @@ from jax import Array
 from optax import sigmoid_binary_cross_entropy
 
 from jdet.boxes import complete_iou
-from jdet.loss.assignment import MAX_ANCHOR_RATIO, Targets, assign
+from jdet.loss.assignment import Targets, assign
 from jdet.models.config import BOX_FIELDS, ModelConfig
 from jdet.models.head import decode_box
+from jdet.options import TrainOptions
 
 _OBJECTNESS_BALANCE = {1: (4.0,), 2: (4.0, 1.0), 3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}
 _FOCAL_ALPHA = 0.25
@@ -21,9 +22,9 @@ _FOCAL_ALPHA = 0.25
 class Gains(NamedTuple):
     """The weights of the three terms."""
 
-    box: float = 0.05
-    objectness: float = 1.0
-    classes: float = 0.5
+    box: float = TrainOptions.box_gain
+    objectness: float = TrainOptions.objectness_gain
+    classes: float = TrainOptions.class_gain
 
     def scaled(self, config: ModelConfig, image_size: int) -> "Gains":
         """Gains stated for three levels, 80 classes and 640 px, adjusted to another setting."""
@@ -38,10 +39,10 @@ class Gains(NamedTuple):
 class Criteria(NamedTuple):
     """The settings within the terms, which `TrainOptions` explains. They cannot be traced."""
 
-    objectness_positive_weight: float = 1.0
-    class_positive_weight: float = 1.0
-    focal_gamma: float = 0.0
-    anchor_ratio: float = MAX_ANCHOR_RATIO
+    objectness_positive_weight: float = TrainOptions.objectness_positive_weight
+    class_positive_weight: float = TrainOptions.class_positive_weight
+    focal_gamma: float = TrainOptions.focal_gamma
+    anchor_ratio: float = TrainOptions.anchor_ratio
 
 
 def detection_loss(

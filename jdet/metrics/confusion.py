@@ -34,9 +34,7 @@ def pair_up(found: Detections, truths: Truths) -> Pairs:
     What is not to be found, such as a crowd, is left out with the spare detections inside it.
     """
     xyxy, _, labels = (field[found.scores >= CONFIDENCE] for field in found)
-    counts = (
-        np.full(len(truths.labels), True) if truths.kinds is None else truths.kinds == Kind.OBJECT
-    )
+    counts = truths.kinds_or_objects() == Kind.OBJECT
     true_xyxy, true_labels = truths.xyxy[counts], truths.labels[counts]
     overlap = pairwise_iou(true_xyxy, xyxy)
     rows, columns = np.nonzero(overlap > IOU)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jdet.boxes import Detections, Kind, Truths, area, intersection
+from jdet.boxes import Detections, Kind, Truths, area, intersection, xyxy_to_ltwh
 from jdet.metrics.matching import IOU_THRESHOLDS
 from jdet.metrics.protocols import Protocol
 
@@ -33,7 +33,7 @@ def judge(
 ) -> list[Verdicts]:
     """The image's verdicts for each of the named `SIZES`."""
     true_xyxy = truths.xyxy.astype(float)
-    kinds = np.zeros(len(true_xyxy), int) if truths.kinds is None else truths.kinds
+    kinds = truths.kinds_or_objects()
     areas = area(true_xyxy) if truths.areas is None else truths.areas
     heeded, order = np.isin(kinds, rules.heeded), np.arange(len(found.scores))
     if rules.is_toolkit:
@@ -84,7 +84,7 @@ def _mostly_inside(xyxy: np.ndarray, regions: np.ndarray) -> np.ndarray:
         return np.zeros(len(xyxy), bool)
 
     def on_grid(boxes: np.ndarray) -> np.ndarray:
-        corner_and_size = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(3)
+        corner_and_size = xyxy_to_ltwh(boxes).round(3)
         corner, size = np.hsplit(np.maximum(np.floor(corner_and_size + 0.5), 1), 2)
         return np.hstack([corner, corner + size])
 

@@ -41,10 +41,10 @@ def _bias_with_priors(fan_in: int, stride: int, classes: int) -> Initializer:
     return lambda key, shape: fan_in_uniform(fan_in)(key, shape) + np.resize(priors, shape)
 
 
-def decode_box(logits: Array, anchor_wh: Array) -> tuple[Array, Array]:
+def decode_box(logits: Array, anchor_wh: Array, axis: int = -1) -> tuple[Array, Array]:
     """Four box logits as a centre, in cells from the cell's corner, and a size in anchor units."""
-    doubled = 2 * jax.nn.sigmoid(logits)
-    return doubled[..., :2] - 0.5, jnp.square(doubled[..., 2:]) * anchor_wh
+    offset, size = jnp.split(2 * jax.nn.sigmoid(logits), 2, axis)
+    return offset - 0.5, jnp.square(size) * anchor_wh
 
 
 def decode(logits: Sequence[Array], config: ModelConfig) -> Array:
@@ -55,10 +55,11 @@ def decode(logits: Sequence[Array], config: ModelConfig) -> Array:
     decoded = []
     for level, stride, anchors in zip(logits, config.strides, config.anchors, strict=True):
         chex.assert_shape(level, (None, None, None, len(anchors), BOX_FIELDS + config.classes))
-        level = level.transpose(0, 3, 1, 2, 4)
-        offset, size = decode_box(level[..., :4], jnp.asarray(anchors)[None, :, None, None])
-        cell = jnp.stack(jnp.meshgrid(jnp.arange(level.shape[3]), jnp.arange(level.shape[2])), -1)
-        centre = (offset + cell[None, None]) * stride
-        rows = jnp.concatenate([centre, size, jax.nn.sigmoid(level[..., 4:])], -1)
-        decoded.append(rows.reshape(level.shape[0], -1, level.shape[-1]))
+        batch, rows, columns, count, fields = level.shape
+        # A plane for each field, since runtimes are slow on a last axis of two.
+        planes = level.reshape(batch, -1, count * fields).mT.reshape(batch, count, fields, -1)
+        offset, size = decode_box(planes[:, :, :4], jnp.asarray(anchors)[None, ..., None], axis=2)
+        cell = jnp.stack(jnp.meshgrid(jnp.arange(columns), jnp.arange(rows))).reshape(1, 1, 2, -1)
+        parts = [(offset + cell) * stride, size, jax.nn.sigmoid(planes[:, :, 4:])]
+        decoded.append(jnp.concatenate(parts, 2).mT.reshape(batch, -1, fields))
     return jnp.concatenate(decoded, 1)

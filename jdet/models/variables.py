@@ -20,13 +20,26 @@ from jdet.nn import PLAIN, executing
 Variables = Mapping[str, Any]
 """Flax's nested dictionary, with the collections "params" and "batch_stats"."""
 LeafPath = tuple[str, ...]
-RANDOM_STREAMS = ("rrelu", "dropout")
-"""Those that a network may draw from in training."""
+_RANDOM_STREAMS = ("rrelu", "dropout")
 
 
 def example_images(size: int = 64) -> jax.ShapeDtypeStruct:
     """The shape and type of a batch of one image, for tracing."""
     return jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
+
+
+def apply_in_training(
+    network: nn.Module, variables: Variables, images: jax.Array, key: jax.Array
+) -> Any:
+    """The network's outputs in training mode, and a tree with its new "batch_stats"."""
+    rngs = dict.fromkeys(_RANDOM_STREAMS, key)
+    return network.apply(variables, images, True, mutable="batch_stats", rngs=rngs)
+
+
+def normalization_paths(block: LeafPath) -> list[LeafPath]:
+    """Where a conv block keeps its scale, bias, mean and variance."""
+    names = {"scale": "params", "bias": "params", "mean": "batch_stats", "var": "batch_stats"}
+    return [(collection, *block, "bn", name) for name, collection in names.items()]
 
 
 def _as_module(network: ModelConfig | nn.Module) -> nn.Module:

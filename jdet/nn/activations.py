@@ -42,7 +42,9 @@ def for_narrow_types(activation: Callable[[Array], Array]) -> Callable[[Array], 
 
 def mish(x: Array) -> Array:
     """x · tanh(softplus(x))."""
-    return _mish_from_one_exponential(x) if current_execution().tuned else jax.nn.mish(x)
+    if current_execution().tuned and jnp.result_type(x) != jnp.float16:  # That would overflow.
+        return _mish_from_one_exponential(x)
+    return jax.nn.mish(x)
 
 
 def leaky_relu(x: Array) -> Array:

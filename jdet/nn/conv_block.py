@@ -75,6 +75,7 @@ class BatchNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
+        chex.assert_rank(x, 4)
         if self.has_variable("params", "shift"):  # Folded for inference: the kernel does the rest.
             wide = x.astype(jnp.float32)
             if self.has_variable("params", "gain"):

@@ -22,7 +22,7 @@ def convolve(x: Array, kernel: Array, stride: int = 1) -> Array:
     on_cpu = jax.default_backend() == "cpu"
     if halves and size == 6:
         return _stem(space_to_depth(x), stem_to_focus_kernel(kernel), on_cpu)
-    if on_cpu and size == 1 and stride == 1 and x.dtype == jnp.float32:
+    if on_cpu and size == stride == 1 and x.dtype == jnp.float32 and not compiles_for_onednn():
         return (x.reshape(-1, x.shape[3]) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
     if on_cpu and ((stride == 1 and size % 2 == 1) or (halves and size == 3)):
         return _with_cpu_gradient(x, kernel, stride)

@@ -2,17 +2,21 @@
 
 import functools
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jdet.errors import require
 from jdet.nn.execution import current_execution
 from jdet.runtime import unfused_on_cpu
 
 
 def max_pool(x: Array, size: int) -> Array:
     """The maximum over each odd `size`×`size` window, at stride 1."""
+    chex.assert_rank(x, 4)
+    require(size % 2 == 1, f"a pooling window needs an odd size, not {size}")
     if not current_execution().tuned:
         return nn.max_pool(x, (size, size), padding="SAME")
     return _running_max(_running_max(x, size, 1), size, 2)

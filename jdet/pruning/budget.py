@@ -28,13 +28,13 @@ def plan_by_budget(costs: Costs, importance: np.ndarray, measure: str, share: fl
     """Keep this share of the "parameters" or "flops", in widths that are multiples of 8.
 
     Each step cuts the block of channels with the least importance for what it saves. Time counts
-    as a saving while the model is slower than one that is thinned evenly to the same share.
+    as a saving too, until it has fallen to the same share.
     """
     require_budget(costs, measure, share)
     which = MEASURES.index(measure)
     ranked = [g.channels[np.argsort(-importance[g.channels], kind="stable")] for g in costs.groups]
     targets = np.ones(len(MEASURES))
-    targets[which], targets[_TIME] = share, _even_time(costs, which, share)
+    targets[[which, _TIME]] = share
 
     widths = costs.widths
     while (now := costs(widths))[which] > share:
@@ -63,12 +63,6 @@ def _narrower(widths: np.ndarray) -> np.ndarray:
 def _each_changed(widths: np.ndarray, others: np.ndarray) -> np.ndarray:
     """A row for each group, in which it alone has its other width."""
     return widths[..., None, :] + (others - widths)[..., None] * np.eye(widths.shape[-1], dtype=int)
-
-
-def _even_time(costs: Costs, which: int, share: float) -> float:
-    scaled = np.linspace(0, 1, 256)[:, None] * costs.widths
-    shares = costs(np.maximum(scaled, np.minimum(costs.widths, WIDTH_STEP)))
-    return float(np.interp(share, shares[:, which], shares[:, _TIME]))
 
 
 def _topped_up(costs: Costs, widths: np.ndarray, which: int, share: float) -> np.ndarray:

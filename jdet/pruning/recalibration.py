@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdet.data.placement import place_beside
-from jdet.models.variables import RANDOM_STREAMS, Variables
+from jdet.models.variables import Variables, apply_in_training
 from jdet.runtime import compile_tuned
 
 CALIBRATION_IMAGES = 128
@@ -36,9 +36,8 @@ def _updated_statistics(
     module: nn.Module, variables: Variables, images: jax.Array, start: jax.Array
 ) -> Variables:
     filled = jax.tree.map(lambda leaf: jnp.full_like(leaf, start), variables["batch_stats"])
-    rngs = dict.fromkeys(RANDOM_STREAMS, jax.random.key(0, impl="rbg"))
-    tree = {**variables, "batch_stats": filled}
-    return module.apply(tree, images, True, mutable="batch_stats", rngs=rngs)[1]["batch_stats"]
+    tree, key = {**variables, "batch_stats": filled}, jax.random.key(0, impl="rbg")
+    return apply_in_training(module, tree, images, key)[1]["batch_stats"]
 
 
 @functools.cache

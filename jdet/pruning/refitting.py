@@ -15,7 +15,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from jdet.data.placement import place_beside
-from jdet.models.variables import LeafPath, Variables
+from jdet.models.variables import LeafPath, Variables, normalization_paths
 from jdet.nn import Conv
 from jdet.nn.convolution import convolve
 from jdet.nn.normalization import EPSILON, per_channel
@@ -65,8 +65,8 @@ def _refit(
 
     def fit(layer: Conv, x: Array, run: Callable[[], Array]) -> Array:
         kernel, bias = (("params", *layer.path, name) for name in ("kernel", "bias"))
-        norm = (*layer.path[:-1], "bn")
-        is_in_block = layer.name == "conv" and ("batch_stats", *norm, "mean") in old
+        norm = normalization_paths(layer.path[:-1])
+        is_in_block = layer.name == "conv" and norm[-1] in old
         if calls[layer.path] > 1 or not (is_in_block or bias in old):
             return run()
         patches, targets = _patches(x, layer), wanted[layer.path]
@@ -110,11 +110,9 @@ def _solve(inputs: Array, targets: Array, prior: Array) -> Array:
 
 
 def _renormalized(
-    old: dict[LeafPath, Any], norm: LeafPath, outputs: Array, offset: Array
+    old: dict[LeafPath, Any], paths: list[LeafPath], outputs: Array, offset: Array
 ) -> dict[LeafPath, Array]:
     """A normalisation with the outputs' own statistics, equal to the old one after the offset."""
-    paths = [("params", *norm, name) for name in ("scale", "bias")]
-    paths += [("batch_stats", *norm, name) for name in ("mean", "var")]
     scale, bias, old_mean, old_variance = (old[path] for path in paths)
     gain, mean, variance = scale / jnp.sqrt(old_variance + EPSILON), outputs.mean(0), outputs.var(0)
     values = (gain * jnp.sqrt(variance + EPSILON), bias + gain * (mean + offset - old_mean))

@@ -31,14 +31,16 @@ def write_run_page(run: Run, best: Detector, val: Split, parent: Detector | None
     """Describe the run, and its best model on the val split."""
     page, names = Page(f"Run {run.folder.absolute().name}"), best.names
     split, sizes_wh, detected = detect_split(best, val, "yolov5", run.settings["precision"])
-    images = list(zip(detected, map(split.truths, range(len(split)), sizes_wh), strict=True))
+    images = list(split.paired(detected, sizes_wh))
     scores, curves = score_with_curves(images, names, "yolov5", by_size=False)
     page.text(
-        f"The best model is from epoch {run.best_epoch} of {len(run.history)} and has "
-        f"{count_parameters(best.variables):,} parameters. On the {len(split)} validation images, "
-        f"which also chose it, it has mAP50 {scores.map50:.3f} and mAP {scores.map:.3f}."
+        f"The model has {count_parameters(best.variables):,} parameters. On the {len(split)} "
+        f"validation images it has mAP50 {scores.map50:.3f} and mAP {scores.map:.3f}."
     )
     if run.history:
+        page.text(
+            f"Those images also chose it: it is epoch {run.best_epoch} of {len(run.history)}."
+        )
         page.chart("Training", plots.plot_history(run.history, run.best_epoch))
     page.table(*score_table(scores, "val"))
     page.chart("Precision and recall at IoU 0.5", plots.plot_precision_recall(scores, curves))

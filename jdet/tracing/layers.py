@@ -1,7 +1,8 @@
-"""Watching a module's layers as it runs on the plain path."""
+"""Watching a module's layers as it runs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import UnionType
 from typing import Any
 
@@ -12,23 +13,30 @@ from jax import Array
 from jdet.models.variables import LeafPath, Variables
 from jdet.nn import PLAIN, Conv, executing
 
-KERNEL_LAYERS = Conv | nn.Conv | nn.Dense
+KERNEL_LAYERS = Conv | nn.Conv | nn.ConvTranspose | nn.Dense
 """The layers whose kernels read their input's last axis."""
 
 Visitor = Callable[[Any, Array, Callable[[], Array]], Array]
 """From a layer, its input and a function that runs it, to the output to go on with."""
 
 
-@contextlib.contextmanager
-def visiting(kinds: type | UnionType, visit: Visitor) -> Iterator[None]:
+def intercepting(kinds: type | UnionType, visit: Visitor) -> AbstractContextManager[None]:
     """A context in which each call of such a layer goes through `visit`."""
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         if isinstance(context.module, kinds) and context.method_name == "__call__":
-            return visit(context.module, args[0], lambda: call(*args, **kwargs))
+            return visit(
+                context.module, (*args, *kwargs.values())[0], lambda: call(*args, **kwargs)
+            )
         return call(*args, **kwargs)
 
-    with executing(PLAIN), nn.intercept_methods(intercept):
+    return nn.intercept_methods(intercept)
+
+
+@contextlib.contextmanager
+def visiting(kinds: type | UnionType, visit: Visitor) -> Iterator[None]:
+    """`intercepting`, on the plain path."""
+    with executing(PLAIN), intercepting(kinds, visit):
         yield
 
 

@@ -38,12 +38,15 @@ def digest_program(function: Callable[..., Any], *inputs: Any) -> str:
 
 
 def _operations(jaxpr: Jaxpr) -> Iterator[str]:
+    made = (result for equation in jaxpr.eqns for result in equation.outvars)
+    numbers = {value: n for n, value in enumerate((*jaxpr.constvars, *jaxpr.invars, *made))}
     for equation in jaxpr.eqns:
         yield equation.primitive.name
         for operand in equation.invars:
-            yield str(
-                np.asarray(operand.val) if isinstance(operand, Literal) else shape_of(operand)
-            )
+            if isinstance(operand, Literal):
+                yield str(np.asarray(operand.val))
+            else:
+                yield f"{numbers[operand]}{shape_of(operand)}"
         settings = jax.tree.leaves(
             [v for v in equation.params.values() if isinstance(v, tuple | int | float)]
         )

@@ -27,7 +27,7 @@ from jdet.training.memory import count_passes, fitting_images
 from jdet.training.optimizer import Optimizer, frozen_mask
 from jdet.training.run import Epoch, Run
 from jdet.training.schedule import Rates, Schedule
-from jdet.training.step import Loss, Step, TrainState, initial_state, make_step
+from jdet.training.step import UNWATCHED, Loss, Step, TrainState, Watcher, initial_state, make_step
 from jdet.training.stopping import noting_signals
 
 EpochCallback = Callable[[Epoch, Detector], object]
@@ -47,6 +47,7 @@ class Method(NamedTuple):
     optimizer: Optimizer
     first_eligible_epoch: int = 1
     on_epoch: EpochCallback | None = None
+    watch: Watcher = UNWATCHED
 
 
 def fit(
@@ -73,7 +74,7 @@ def fit(
     state = initial_state(start.variables, method.optimizer, schedule(0), options.seed)
     if resumed is not None:
         state = jax.tree.unflatten(jax.tree.structure(state), resumed)
-    state = place(state, mesh, WHOLE)
+    state, watch = place((state, method.watch), mesh, WHOLE)
 
     stream = batches.iterate(range(run.steps(per_epoch), options.epochs * per_epoch))
     with (
@@ -86,7 +87,7 @@ def fit(
             steps = range(run.steps(per_epoch), epoch * per_epoch)
             title = f"Epoch {epoch}/{options.epochs}"
             inputs = (
-                (images, targets, place(schedule(index), mesh, WHOLE))
+                (images, targets, place(schedule(index), mesh, WHOLE), watch)
                 for index, (images, targets) in zip(steps, stream, strict=False)
             )
             # Several hosts go on to the epoch's end, where they can agree to stop.
@@ -158,7 +159,7 @@ def _batches(
 def _run_steps(
     step: Step,
     state: TrainState,
-    inputs: Iterator[tuple[Array, Targets, Rates]],
+    inputs: Iterator[tuple[Array, Targets, Rates, Watcher]],
     count: int,
     terms: list[list[float]],
     signals: list[int],

@@ -56,7 +56,7 @@ def make_optimizer(
 
     If the options hold an optax transformation, only the penalties are put before it.
     """
-    if not isinstance(options.optimizer, str):
+    if options.has_own_optimizer:
         return lambda _: optax.chain(*penalties, options.optimizer)
     decay = options.weight_decay * options.batch_size * batches_in_update(options) / NOMINAL_BATCH
 

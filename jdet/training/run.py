@@ -26,7 +26,7 @@ from jdet.io.checkpoint import (
     locate,
     save,
 )
-from jdet.options import TrainOptions
+from jdet.options import FineTuneOptions, TrainOptions
 
 _RESULTS = "results.csv"
 
@@ -140,7 +140,7 @@ class Run:
 
     def _resume(self, last: Path, record: dict[str, Any]) -> None:
         # A run from before an option existed had its default.
-        defaults = _as_json(vars(TrainOptions()))
+        defaults = _as_json(vars(FineTuneOptions()) | vars(TrainOptions()))
         settings = {key: defaults.get(key) for key in self.settings} | record["settings"]
         differences = [
             _difference(key, old, self.settings.get(key))

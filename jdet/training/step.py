@@ -1,5 +1,6 @@
 """The training step: forward, loss, gradients, update and EMA, in one compiled call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +11,12 @@ import numpy as np
 import optax
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jdet.data.placement import BATCH_AXIS, DIVIDED, WHOLE
 from jdet.errors import require
 from jdet.loss import Targets
-from jdet.models.variables import RANDOM_STREAMS, Variables
+from jdet.models.variables import Variables, apply_in_training
 from jdet.nn import Execution, executing
 from jdet.runtime import compile_tuned
 from jdet.training.optimizer import Optimizer
@@ -22,6 +24,12 @@ from jdet.training.schedule import EVERY_STEP, Rates
 
 Loss = Callable[[Any, Targets], tuple[Array, Array]]
 """From a network's outputs and their targets to the loss, and a vector of terms to report."""
+Watcher = Callable[[Callable[[], Any], Array], tuple[Any, Any]]
+"""Runs the forward pass on its images; gives what that returns, and a term to add to the loss.
+
+It is a `Partial`, so that its arrays are arguments of the step, not constants in it.
+"""
+UNWATCHED: Watcher = Partial(lambda forward, _: (forward(), 0))
 
 _EMA_DECAY, _EMA_RAMP = 0.9999, 2000
 
@@ -97,25 +105,26 @@ def make_step(
         params = optax.apply_updates(params, unless_frozen(changes, optax.tree.zeros_like))
         return _after_update(state._replace(optimizer=optimizer_state), params)
 
-    def differentiate(state: TrainState, index: Array, images: Array, targets: Targets) -> Any:
+    def differentiate(
+        state: TrainState, watch: Watcher, index: Array, images: Array, targets: Targets
+    ) -> Any:
         part = (state.steps * mesh.size + lax.axis_index(BATCH_AXIS)) * passes + index
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="rbg"), part)
-        rngs = dict.fromkeys(RANDOM_STREAMS, key)
 
         def objective(params: Any) -> tuple[Array, Any]:
             variables = {**state.variables, "params": unless_frozen(params, lax.stop_gradient)}
-            outputs, statistics = network.apply(
-                variables, images, True, mutable="batch_stats", rngs=rngs
-            )
+            forward = functools.partial(apply_in_training, network, variables, images, key)
+            (outputs, statistics), penalty = watch(forward, images)
             total, terms = loss(outputs, targets)
+            total += penalty
             return total, (statistics, jnp.where(jnp.isfinite(total), terms, jnp.nan))
 
         with executing(execution):
             return jax.grad(objective, has_aux=True)(state.variables["params"])
 
-    def in_passes(state: TrainState, images: Array, targets: Targets) -> Any:
+    def in_passes(state: TrainState, watch: Watcher, images: Array, targets: Targets) -> Any:
         def add_pass(total: Any, part: Any) -> Any:
-            gradients, reports = differentiate(state, *part)
+            gradients, reports = differentiate(state, watch, *part)
             return optax.tree.add(total, gradients), reports
 
         parts = jax.tree.map(lambda a: a.reshape(passes, -1, *a.shape[1:]), (images, targets))
@@ -124,12 +133,12 @@ def make_step(
         return gradients, jax.tree.map(lambda values: values.mean(0), reports)
 
     def step(
-        state: TrainState, images: Array, targets: Targets, rates: Rates
+        state: TrainState, images: Array, targets: Targets, rates: Rates, watch: Watcher
     ) -> tuple[TrainState, Array]:
         if passes == 1:
-            gradients, reports = differentiate(state, jnp.int32(0), images, targets)
+            gradients, reports = differentiate(state, watch, jnp.int32(0), images, targets)
         else:
-            gradients, reports = in_passes(state, images, targets)
+            gradients, reports = in_passes(state, watch, images, targets)
         if mesh.size > 1:
             gradients, reports = lax.psum(gradients, BATCH_AXIS), lax.pmean(reports, BATCH_AXIS)
         statistics, terms = reports
@@ -144,13 +153,21 @@ def make_step(
         return state, jnp.where(is_finite, terms, jnp.nan)
 
     on_mesh = jax.shard_map(
-        step, mesh=mesh, in_specs=(WHOLE, DIVIDED, DIVIDED, WHOLE), out_specs=WHOLE, check_vma=False
+        step,
+        mesh=mesh,
+        in_specs=(WHOLE, DIVIDED, DIVIDED, WHOLE, WHOLE),
+        out_specs=WHOLE,
+        check_vma=False,
     )
 
     def training_step(
-        state: TrainState, images: Array, targets: Targets, rates: Rates = EVERY_STEP
+        state: TrainState,
+        images: Array,
+        targets: Targets,
+        rates: Rates = EVERY_STEP,
+        watch: Watcher = UNWATCHED,
     ) -> tuple[TrainState, Array]:
-        return on_mesh(state, images, targets, rates)
+        return on_mesh(state, images, targets, rates, watch)
 
     return compile_tuned(training_step, donate_argnums=0)
 
