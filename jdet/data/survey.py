@@ -37,10 +37,10 @@ def _survey(images: Sequence[Path]) -> Survey:
     for index, image in enumerate(images):
         try:
             size_wh = upright_size(image)
-            with image.open("rb") as file:
+            with image.open("rb", buffering=0) as file:
                 length = file.seek(0, os.SEEK_END)
                 file.seek(max(length - _TAIL_BYTES, 0))
-                tail = file.read()
+                tail = file.read(_TAIL_BYTES)
             if not tail.endswith(_WHOLE_ENDINGS):
                 load_image(image, 32)
         except FileError as error:
