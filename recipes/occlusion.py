@@ -16,7 +16,7 @@ def occluded_copy(data: Dataset, split: str, long_side: int, seed: int = 0) -> D
     """The split, with a strip along one side of each object covered by another training image."""
     random, source, others = np.random.default_rng(seed), data.split(split), data.split("train")
     images, boxes, labels = [], [], []
-    for index in np.sort(random.permutation(len(source))[:_MOST_IMAGES]):
+    for index in np.sort(random.permutation(len(source))[:_MOST_IMAGES]).tolist():
         try:
             pixels = load_image(source.images[index], long_side).pixels.copy()
             cover = load_image(others.images[random.integers(len(others))], long_side).pixels

@@ -9,7 +9,7 @@ import numpy as np
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 
 
-def match_best(overlap: np.ndarray, *_: np.ndarray) -> np.ndarray:
+def match_best(overlap: np.ndarray, *_rules: np.ndarray) -> np.ndarray:
     """YOLOv5's rule: each detection claims its best truth, which takes its surest claimant."""
     matches, best = np.full((len(overlap), len(IOU_THRESHOLDS)), -1), overlap.argmax(1)
     detection, threshold = np.nonzero(overlap.max(1)[:, None] >= IOU_THRESHOLDS)

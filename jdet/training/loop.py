@@ -201,7 +201,8 @@ def _require_progress(run: Run, state: TrainState, per_epoch: int) -> None:
 def _mean_terms(terms: list[list[float]]) -> tuple[float, float, float]:
     if skipped := np.isnan(terms).any(1).sum():
         say(f"Skipped {skipped} batches whose loss or gradient was not finite.")
-    return tuple(np.nanmean(terms, 0).tolist())
+    box, objectness, classes = np.nanmean(terms, 0).tolist()
+    return box, objectness, classes
 
 
 def _validate(

@@ -36,7 +36,7 @@ def learning_rate(options: TrainOptions) -> float:
 def batches_in_update(options: TrainOptions) -> int:
     """How many batches' gradients are summed, after warm-up."""
     # Adam moves γ by at most the rate in an update, so sparse training needs all it can get.
-    if options.is_sparse or not isinstance(options.optimizer, str):
+    if options.is_sparse or options.has_own_optimizer:
         return options.accumulate or 1
     return options.accumulate or max(round(NOMINAL_BATCH / options.batch_size), 1)
 
@@ -59,7 +59,7 @@ class Schedule:
 
     def __call__(self, step: int) -> Rates:
         options = self._options
-        if not isinstance(options.optimizer, str):
+        if options.has_own_optimizer:
             return EVERY_STEP._replace(update=self._updates[step])
         done = step // self._steps_per_epoch / options.epochs
         fallen = done if options.schedule == "linear" else (1 - math.cos(math.pi * done)) / 2
