@@ -132,6 +132,7 @@ def test_predict_goes_on_past_a_bad_image_and_overwrites_nothing(run, tmp_path):
         ("eval {model} --data {data} --split test", "no 'test' split"),
         ("eval {model}/.. --data {data}", "did you mean"),
         ("eval {data} --data {data}", "is damaged, or is not"),
+        ("eval {bad}/small.onnx --data {data}", "is an export"),
         ("predict {model} {tmp}/gone.jpg", "gone.jpg does not exist"),
         ("predict {model} {bad} --confidence 25", "confidence must be"),
         ("prune {model} --data {data} --ratio 1 --out {out}", "ratio must be"),
@@ -157,7 +158,8 @@ def test_predict_goes_on_past_a_bad_image_and_overwrites_nothing(run, tmp_path):
 )
 def test_bad_input_gets_one_line(run, trained, scenes, tmp_path, line, cause):
     bad = write_files(
-        shutil.copytree(scenes.parent, tmp_path / "bad"), {"labels/val/0001.txt": "9 .5 .5 .1 .1"}
+        shutil.copytree(scenes.parent, tmp_path / "bad"),
+        {"labels/val/0001.txt": "9 .5 .5 .1 .1", "small.onnx": ""},
     )
     status, out, err = run(
         line.format(tmp=tmp_path, out=tmp_path / "out", data=scenes, bad=bad, model=trained.best)

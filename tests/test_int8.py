@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import jdet
+from jdet.api.quantization import calibration_images
 from jdet.inference.folding import fold
 from jdet.inference.int8 import calibrate
 from jdet.nn import PLAIN, ConvBlock, executing
-from tests.helpers import TINY, assert_trees_close, random_detector, random_variables
+from tests.helpers import TINY, assert_trees_close, random_detector, random_variables, write_files
 
 
 def test_folding_keeps_the_function():
@@ -48,3 +49,11 @@ def test_int8_loses_under_a_point_on_real_images(pretrained, shared):
 def test_int8_prediction_needs_data(trained, scenes):
     with pytest.raises(jdet.JdetError, match="--data"):
         jdet.predict(trained.best, scenes.parent / "images/val", int8=True)
+
+
+def test_calibration_leaves_out_what_is_held_out_as_val(tmp_path):
+    files = {f"{n}.png": None for n in range(10)} | {f"{n}.txt": "0 .5 .5 .2 .2" for n in range(10)}
+    write_files(tmp_path, files | {"classes.txt": "a"})
+    train = jdet.data.load_dataset(tmp_path).split("train").images
+    colours = [image.pixels[0, 0, 0] for image in calibration_images(tmp_path, 32)]
+    assert colours == [10 * int(image.stem) for image in train] and len(colours) == 8

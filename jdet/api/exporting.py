@@ -83,12 +83,19 @@ def export(
     else:
         runner = jax_runner(content := to_jax(detector, None if dynamic else size_hw))
     error = _disagreement(runner, detector, images[:_CHECKED_IMAGES], int8)
+    limit = _INT8_ERROR if int8 else _FLOAT_ERROR
     require(
-        error <= (_INT8_ERROR if int8 else _FLOAT_ERROR),
+        error <= limit,
         f"the exported model's outputs are off by {error:.2g}, so {out} was not written",
     )
     write_whole(out, content)
-    say(f"Ran the exported model: its {'surest ' * int8}outputs are within {error:.2g} of jdet's.")
+    say(
+        f"Checked: its {'surest ' * int8}boxes are within {error:.2g} of jdet's, in probability and "
+        f"IoU ({limit} is allowed)."
+    )
+    shape = "height, width" if dynamic else "{}, {}".format(*size_hw)
+    say(f"Input: (batch, 3, {shape}), letterboxed RGB in 0..1.")
+    say("Output, before NMS: rows of centre, size, objectness and class probabilities.")
     return out
 
 

@@ -169,5 +169,6 @@ def _write_plan(plan: PruningPlan, path: Path) -> None:
     if not (path.exists() and path.read_bytes().startswith(_PLAN_HEADING.encode())):
         require_free([path])
     write_whole(path, f"{_PLAN_HEADING}{plan}\n")
+    say("Channels before and after (+N: further layers that share them):")
     for line in str(plan).splitlines():
         say(line)

@@ -4,6 +4,7 @@ import numpy as np
 
 from jdet.console import say
 from jdet.data import DataSource, read_dataset
+from jdet.data.holdout import with_validation
 from jdet.data.images import Resized, load_image
 from jdet.errors import JdetError, require
 from jdet.inference import Detector
@@ -13,7 +14,7 @@ _IMAGES = 32
 
 
 def quantize(model: ModelSource, data: DataSource, *, image_size: int | None = None) -> Detector:
-    """The model in int8, calibrated on the data's images. Labels are not used."""
+    """The model in int8, calibrated on the data's images. It needs no labels."""
     detector = load(model).with_image_size(image_size)
     return detector.quantized(calibration_images(data, detector.image_size))
 
@@ -27,7 +28,10 @@ def calibration_images(data: DataSource, long_side: int) -> list[Resized]:
     """Images spread evenly through the train split, or through the first if there is none."""
     dataset = read_dataset(data)
     name = "train" if "train" in dataset.readers else next(iter(dataset.readers))
-    paths = dataset.split(name, labelled=False).images
+    split = dataset.split(name, labelled=False)
+    if len(split) > 1 and len(split.labels):  # Not on what `train` and `eval` hold out.
+        split = with_validation(dataset).split(name, labelled=False)
+    paths = split.images
     images: list[Resized] = []
     for index in np.unique(np.linspace(0, len(paths) - 1, _IMAGES).astype(int)):
         try:

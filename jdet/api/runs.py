@@ -33,6 +33,7 @@ from jdet.training.run import open_run
 from jdet.training.teaching import teach
 
 _SPARSE_ELIGIBLE_FROM = 0.9
+_FEW_BOXES = 50
 
 
 class Job(NamedTuple):
@@ -67,6 +68,8 @@ def run_training(job: Job, dataset: Dataset, options: TrainOptions, out: Path) -
         else:
             note_shared_images(splits)
             note_crowded_images(splits["val"], "yolov5")
+            if (boxes := len(splits["val"].objects().labels)) < _FEW_BOXES:
+                say(f"With only {boxes} boxes in val, its scores will be rough, and may flatter.")
             train, val = (decode_split(split, options.image_size) for split in splits.values())
             if resumed is not None:
                 say(f"Resuming {out} in epoch {len(run.history) + 1}.")
@@ -79,6 +82,7 @@ def run_training(job: Job, dataset: Dataset, options: TrainOptions, out: Path) -
             from jdet.report.run_page import write_run_page  # Matplotlib is slow to import.
 
             write_run_page(run, load(run.best, job.module), splits["val"], job.parent)
+            say(f"The report is {run.report}.")
         return run
 
 

@@ -50,7 +50,11 @@ class Check:
                     for name, split in splits.items()
                 ),
             )
-            print("Training fits new anchors if YOLOv5's recall is under 0.98.\n")
+            print("Training fits new anchors if YOLOv5's recall is under 0.98.")
+            print(
+                "It holds out a fifth of train as val.\n"
+                * (set(splits) & {"train", "val"} == {"train"})
+            )
             counts = (split.per_class for split in splits.values())
             print_table("Boxes", ("Class", *splits), zip(checked.classes, *counts, strict=True))
         print(f"\n{len(checked.problems) or 'No'} problems.")

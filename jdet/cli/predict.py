@@ -10,7 +10,7 @@ from typing import Any
 from tyro.conf import Positional
 
 import jdet
-from jdet.console import printable
+from jdet.console import printable, say
 from jdet.errors import require
 
 
@@ -59,4 +59,6 @@ class Predict:
                     summary = ", ".join(f"{n} {label}" for label, n in counts.items())
                     frame = "" if prediction.frame is None else f" frame {prediction.frame}"
                     print(printable(f"{prediction.image}{frame}: {summary or 'nothing found'}"))
+        if self.out:
+            say(f"The results are in {self.out}.")
         require(not skipped, f"{skipped} of {count} images could not be read")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jdet.errors import JdetError
+from jdet.errors import JdetError, require
 from jdet.inference import Detector
 from jdet.io.checkpoint import load_checkpoint, locate, save
 from jdet.io.yolov5_import import import_yolov5
@@ -27,4 +27,9 @@ def load(path: ModelSource | None = None, model: Any = None) -> Detector:
     place = locate(Path(source))
     if place is None:
         raise JdetError(f"{source} does not exist")
+    require(
+        place.is_dir() or place.suffix.lower() not in (".onnx", ".jax"),
+        f"{source} is an export, for other runtimes: give the model that it was made from "
+        "(`eval` and `predict` take --int8)",
+    )
     return load_checkpoint(place, module) if place.is_dir() else import_yolov5(place)

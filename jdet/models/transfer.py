@@ -30,8 +30,9 @@ class Transfer(NamedTuple):
         text = f"carried {len(self.carried)} of {len(self.carried) + len(self.fresh)} conv blocks"
         if self.heads:
             named = f" ({', '.join(self.classes)})" if 0 < len(self.classes) <= 10 else ""
-            text += f", the box and objectness rows of {', '.join(self.heads)}"
-            text += f", and the rows of {len(self.classes)} classes with the same name{named}"
+            text += f" and the box outputs of {', '.join(self.heads)}; "
+            known = f"{len(self.classes)} classes with the same name{named} keep theirs too"
+            text += known if self.classes else "the classes are new, and will be learnt"
         if roles := dict.fromkeys("/".join(path.split("/")[:2]) for path in self.fresh):
             text += f"; fresh blocks are in {', '.join(roles)}"
         return text

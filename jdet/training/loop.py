@@ -26,7 +26,7 @@ from jdet.runtime import resolve_precision
 from jdet.training.memory import count_passes, fitting_images
 from jdet.training.optimizer import Optimizer, frozen_mask
 from jdet.training.run import Epoch, Run
-from jdet.training.schedule import Rates, Schedule
+from jdet.training.schedule import Rates, Schedule, batches_in_update
 from jdet.training.step import UNWATCHED, Loss, Step, TrainState, Watcher, initial_state, make_step
 from jdet.training.stopping import noting_signals
 
@@ -150,7 +150,10 @@ def _batches(
         f"Training on {mesh.size} × {mesh.devices.flat[0].device_kind} in {execution.dtype}, "
         f"{batches.steps_per_epoch} steps an epoch"
         + (f", each in {passes} passes of {share // passes} images." if passes > 1 else ".")
+        + " The first epoch also compiles."
     )
+    if (summed := batches_in_update(options)) > batches.steps_per_epoch:
+        say(f"An update takes {summed} steps, so epochs may score alike; --accumulate sets that.")
     if mesh.size < (available := jax.device_count()):
         say(f"A batch size that is a multiple of {available} would use all {available} devices.")
     return batches
