@@ -104,7 +104,7 @@ def test_every_format_gives_the_same_boxes_and_scores(kind, detector, tmp_path, 
 )
 def test_bad_arrays(boxes, labels, cause):
     with pytest.raises(jdet.JdetError, match=cause):
-        from_arrays("ab", train=(IMAGES[:1], boxes, labels)).split("train")
+        from_arrays(["a", "b"], train=(IMAGES[:1], boxes, labels)).split("train")
 
 
 def test_check_lists_every_problem_with_its_place(run, tmp_path):

@@ -90,8 +90,8 @@ def export(
     )
     write_whole(out, content)
     say(
-        f"Checked: its {'surest ' * int8}boxes are within {error:.2g} of jdet's, in probability and "
-        f"IoU ({limit} is allowed)."
+        f"Checked: its {'surest ' * int8}boxes are within {error:.2g} of jdet's, in probability "
+        f"and IoU ({limit} is allowed)."
     )
     shape = "height, width" if dynamic else "{}, {}".format(*size_hw)
     say(f"Input: (batch, 3, {shape}), letterboxed RGB in 0..1.")

@@ -26,6 +26,7 @@ class Graph:
 
     def __init__(self, source: str, symbols: Mapping[str, tuple[int, int]]) -> None:
         self.source, self._symbols = source, symbols
+        self.reshaped: dict[str, tuple[str, tuple[Any, ...]]] = {}  # From what, of which shape.
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 

@@ -118,9 +118,15 @@ def _reshape(graph: Graph, equation: JaxprEqn, x: str) -> str:
     shape = list(shape_of(equation.outvars[0]))
     if order := equation.params.get("dimensions"):
         x = _transposed(graph, x, order)
+    source, its_shape = graph.reshaped.get(x, (x, shape_of(equation.invars[0])))
+    if not order and its_shape == tuple(shape):  # So that transposes around the two can cancel.
+        return source
     if len(symbolic := [i for i, size in enumerate(shape) if not isinstance(size, int)]) == 1:
         shape[symbolic[0]] = -1
-    return graph.add("Reshape", x, graph.integers(shape))
+    result = graph.add("Reshape", x, graph.integers(shape))
+    if not order:
+        graph.reshaped[result] = (source, its_shape)
+    return result
 
 
 def _broadcast(graph: Graph, equation: JaxprEqn, x: str) -> str:

@@ -57,7 +57,8 @@ def decode(logits: Sequence[Array], config: ModelConfig) -> Array:
         chex.assert_shape(level, (None, None, None, len(anchors), BOX_FIELDS + config.classes))
         batch, rows, columns, count, fields = level.shape
         # A plane for each field, since runtimes are slow on a last axis of two.
-        planes = level.reshape(batch, -1, count * fields).mT.reshape(batch, count, fields, -1)
+        planes = level.reshape(batch, rows, columns, -1).transpose(0, 3, 1, 2)
+        planes = planes.reshape(batch, count, fields, -1)
         offset, size = decode_box(planes[:, :, :4], jnp.asarray(anchors)[None, ..., None], axis=2)
         cell = jnp.stack(jnp.meshgrid(jnp.arange(columns), jnp.arange(rows))).reshape(1, 1, 2, -1)
         parts = [(offset + cell) * stride, size, jax.nn.sigmoid(planes[:, :, 4:])]
