@@ -24,7 +24,7 @@ def miniature(tmp_path_factory):
     """One variant of the miniature: its folder, and all that it printed."""
     out = tmp_path_factory.mktemp("miniature")
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        VisDrone(variant=("best",), out=out).run()
+        VisDrone(variant=("best",), epochs=2, out=out).run()
     return out, printed.getvalue()
 
 

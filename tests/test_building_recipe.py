@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -48,7 +49,8 @@ def test_the_scales_that_get_cut_have_collapsed(miniature):
 def test_best_scores_as_its_best_epoch_did(miniature):
     folder = miniature[0] / "baseline"
     fitness = np.genfromtxt(folder / "results.csv", delimiter=",", names=True)["fitness"]
-    scores = jdet.evaluate(folder / "best", miniature[0] / "scenes", protocol="yolov5")
+    with jax.default_matmul_precision(None):  # As in the recipe, whose program is cached.
+        scores = jdet.evaluate(folder / "best", miniature[0] / "scenes", protocol="yolov5")
     assert scores.fitness == pytest.approx(fitness.max(), abs=1e-5)
 
 
