@@ -1,6 +1,5 @@
-"""What depends on the machine: compiler options, the float type, the allocator."""
+"""What depends on the machine: compiler options, the float type, process-wide settings."""
 
-import ctypes
 import functools
 import importlib.util
 import os
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 from PIL import Image
 
+from jdet.allocator import keep_scratch_memory
 from jdet.errors import require_choice
 from jdet.hosts import join_hosts
 from jdet.options import MAX_PIXELS, PRECISIONS
@@ -19,8 +19,6 @@ from jdet.storage import cache_folder, cache_limit, trim
 
 Arrays = TypeVar("Arrays")
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_HOLE_BYTES = 1 << 30
 _COMPILED_BYTES = 2e9
 _CUDA_GRAPH_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
@@ -38,9 +36,8 @@ def configure() -> None:
     every step. It raises Pillow's limit on pixels to jdet's, and joins the other hosts of a run,
     if there are any. Call it before the first JAX computation.
     """
-    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if platform.libc_ver()[0] == "glibc" and not has_accelerator:
-        _keep_scratch_memory()
+    if not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+        keep_scratch_memory()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     join_hosts()
     if jax.distributed.is_initialized():
@@ -50,18 +47,6 @@ def configure() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         trim(min(cache_limit(), _COMPILED_BYTES), ["compiled"])
-
-
-@functools.cache
-def _keep_scratch_memory() -> None:
-    libc = ctypes.CDLL(None)
-    for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
-        libc.mallopt(parameter, value)
-    # A small block just above the scratch would leave it a hole that is too tight to use again, and
-    # so double it. Small blocks go into this lower hole instead, which is free until it is touched.
-    libc.malloc.restype = ctypes.c_void_p
-    hole, _fence = (libc.malloc(ctypes.c_size_t(size)) for size in (_HOLE_BYTES, _HOLE_BYTES // 16))
-    libc.free(ctypes.c_void_p(hole))
 
 
 def compile_tuned(

@@ -7,7 +7,9 @@ import jdet
 from jdet.boxes import pairwise_iou, xywh_to_xyxy, xyxy_to_xywh
 from jdet.inference import Suppression, suppress
 from jdet.inference.evaluation import _batches
-from tests.helpers import random_boxes, random_detector
+from jdet.inference.sparse_head import likely_boxes
+from jdet.models import decode
+from tests.helpers import SMALLEST, random_boxes, random_detector, random_images
 
 
 def naive_suppress(decoded, settings):
@@ -50,6 +52,25 @@ def test_suppression_against_a_loop(boxes, settings):
         rows = np.column_stack([field[image] for field in kept])[kept.scores[image] > 0]
         expected = naive_suppress(decoded[image], settings)[: settings.max_detections]
         np.testing.assert_allclose(rows, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.05, 1.0])
+def test_the_sparse_head_finds_what_the_dense_one_does(share):
+    """`share` of the boxes are above the confidence; a level has several blocks of cells."""
+    detector, images = random_detector(SMALLEST), random_images(2, 96, 128, 3)
+    network, variables = detector.network, detector.variables
+    decoded = jax.jit(lambda *inputs: decode(network.apply(*inputs), detector.config))(
+        variables, images
+    )
+    scores = np.asarray(decoded[..., 4:5] * decoded[..., 5:])
+    confidence = np.quantile(scores.max(-1), 1 - share)
+    found = jax.jit(likely_boxes, static_argnums=0)(network, variables, images, confidence)
+    above = scores.max(-1) > confidence + 1e-6
+    assert above.mean() == pytest.approx(share, abs=0.01)
+    assert (found.scores[..., 0][~above] <= confidence + 1e-5).all()
+    np.testing.assert_allclose(found.scores[above][:, 0], scores.max(-1)[above], atol=1e-5)
+    np.testing.assert_allclose(found.xywh[above], decoded[above][:, :4], rtol=1e-4, atol=1e-3)
+    np.testing.assert_array_equal(found.labels[above][:, 0], scores.argmax(-1)[above])
 
 
 def test_boxes_are_in_the_original_pixels(pretrained, shared):

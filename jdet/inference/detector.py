@@ -16,8 +16,9 @@ from jdet.data.images import FILL, ImageSource, Resized, letterbox, letterboxed,
 from jdet.errors import require
 from jdet.inference.folding import fold, pad_widths
 from jdet.inference.int8 import InputRange, calibrate
-from jdet.inference.nms import Kept, Suppression, suppress
-from jdet.models import ModelConfig, decode
+from jdet.inference.nms import Kept, Suppression, suppress, suppress_candidates
+from jdet.inference.sparse_head import likely_boxes
+from jdet.models import ModelConfig, YOLOv5, decode
 from jdet.models.custom import build_network, takes_config
 from jdet.models.transfer import has_standard_head, match_classes, select_classes
 from jdet.models.variables import LeafPath, Variables, example_images
@@ -172,6 +173,9 @@ def _detect(
     config: ModelConfig,
     settings: Suppression,
 ) -> Kept:
+    if type(network) is YOLOv5 and not settings.every_class and jax.default_backend() == "cpu":
+        candidates = likely_boxes(network, variables, images / 255, settings.confidence)
+        return suppress_candidates(candidates, settings)
     return suppress(decode(network.apply(variables, images / 255), config), settings)  # type: ignore[arg-type]
 
 

@@ -45,6 +45,14 @@ class Kept(NamedTuple):
     labels: Array
 
 
+class Candidates(NamedTuple):
+    """A batch's boxes, with a score for each class, or for just one class of each box."""
+
+    xywh: Array  # (images, boxes, 4)
+    scores: Array  # (images, boxes, classes or 1)
+    labels: Array | None = None  # (images, boxes, 1): that one class
+
+
 class _Search(NamedTuple):
     remaining: Array  # (boxes, classes): the scores not yet looked at
     best: Array  # (boxes,): their maximum
@@ -56,18 +64,24 @@ def suppress(decoded: Array, settings: Suppression) -> Kept:
     """Greedy NMS of `decode`'s output, exact over each image's 30,000 surest candidates."""
     chex.assert_rank(decoded, 3)
     scores = decoded[..., 4:BOX_FIELDS] * decoded[..., BOX_FIELDS:]
+    candidates = Candidates(decoded[..., :4], scores)
     if not settings.every_class:
-        scores = scores.max(-1, keepdims=True)
-    scores = jnp.where(scores > settings.confidence, scores, 0)
+        likeliest = scores.argmax(-1, keepdims=True)
+        candidates = Candidates(candidates.xywh, scores.max(-1, keepdims=True), likeliest)
+    return suppress_candidates(candidates, settings)
 
-    shape = (len(decoded), settings.max_detections)
+
+def suppress_candidates(candidates: Candidates, settings: Suppression) -> Kept:
+    """`suppress`, for boxes that are already scored."""
+    scores = jnp.where(candidates.scores > settings.confidence, candidates.scores, 0)
+    shape = (len(scores), settings.max_detections)
     nothing = Kept(jnp.zeros((*shape, 4)), jnp.zeros(shape), jnp.zeros(shape, jnp.int32))
-    start = _Search(scores, scores.max(-1), nothing, jnp.zeros(len(decoded), jnp.int32))
+    start = _Search(scores, scores.max(-1), nothing, jnp.zeros(len(scores), jnp.int32))
 
     def take_block(state: tuple[Array, _Search]) -> tuple[Array, _Search]:
         seen, search = state
         take = jax.vmap(functools.partial(_take_block, settings, seen == 0))
-        return seen + _BLOCK, take(decoded, search)
+        return seen + _BLOCK, take(candidates, search)
 
     def is_unfinished(state: tuple[Array, _Search]) -> Array:
         seen, search = state
@@ -79,7 +93,9 @@ def suppress(decoded: Array, settings: Suppression) -> Kept:
     return search.kept
 
 
-def _take_block(settings: Suppression, is_first: Array, decoded: Array, search: _Search) -> _Search:
+def _take_block(
+    settings: Suppression, is_first: Array, candidates: Candidates, search: _Search
+) -> _Search:
     """Move one image's surest remaining candidates to its kept list, or drop them."""
     # The best n scores lie in the n boxes with the best maxima, so nothing large is sorted.
     boxes, classes = search.remaining.shape
@@ -89,8 +105,8 @@ def _take_block(settings: Suppression, is_first: Array, decoded: Array, search: 
     scores, places = lax.top_k(rows_scores, size)
     left = rows_scores.at[places].set(0).reshape(size, classes)
     box = rows[places // classes]
-    labels = places % classes if settings.every_class else decoded[box, BOX_FIELDS:].argmax(-1)
-    block = Kept(xywh_to_xyxy(decoded[box, :4]), scores, labels)
+    labels = places % classes if candidates.labels is None else candidates.labels[box, 0]
+    block = Kept(xywh_to_xyxy(candidates.xywh[box]), scores, labels)
 
     def clashes(surer: Kept) -> Array:
         same_class = surer.labels[:, None] == block.labels[None]

@@ -21,7 +21,7 @@ def convolve(x: Array, kernel: Array, stride: int = 1) -> Array:
     halves = stride == 2 and x.shape[1] % 2 == 0 and x.shape[2] % 2 == 0
     on_cpu = jax.default_backend() == "cpu"
     if halves and size == 6:
-        return _stem(space_to_depth(x), stem_to_focus_kernel(kernel), on_cpu)
+        return (convolve if on_cpu else _in_eights)(space_to_depth(x), stem_to_focus_kernel(kernel))
     if on_cpu and size == stride == 1 and x.dtype == jnp.float32 and not compiles_for_onednn():
         return (x.reshape(-1, x.shape[3]) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
     if on_cpu and ((stride == 1 and size % 2 == 1) or (halves and size == 3)):
@@ -61,12 +61,11 @@ def _plain(x: Array, kernel: Array, stride: int) -> Array:
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=_LAYOUT)
 
 
-def _stem(x: Array, kernel: Array, on_cpu: bool) -> Array:
-    if not on_cpu:  # Tensor cores want input channels in multiples of 8.
-        extra = (0, -x.shape[3] % 8)
-        x = jnp.pad(x, [(0, 0), (0, 0), (0, 0), extra])
-        kernel = jnp.pad(kernel, [(0, 0), (0, 0), extra, (0, 0)])
-    return _plain(x, kernel, 1)
+def _in_eights(x: Array, kernel: Array) -> Array:
+    """Tensor cores want input channels in multiples of 8."""
+    extra = (0, -x.shape[3] % 8)
+    x = jnp.pad(x, [(0, 0), (0, 0), (0, 0), extra])
+    return _plain(x, jnp.pad(kernel, [(0, 0), (0, 0), extra, (0, 0)]), 1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -83,7 +82,7 @@ def _backward(stride: int, saved: tuple[Array, Array], gradient: Array) -> tuple
     x, kernel = saved
     size = kernel.shape[0]
     if size == 1:
-        kernel_gradient = jnp.einsum("nhwi,nhwo->io", x, gradient)[None, None]
+        kernel_gradient = _pixel_products(x, gradient)[None, None]
     elif compiles_for_onednn():
         kernel_gradient = _kernel_gradient_in_3d(x, gradient, size, stride)
     else:
@@ -95,6 +94,12 @@ def _backward(stride: int, saved: tuple[Array, Array], gradient: Array) -> tuple
 
 
 _with_cpu_gradient.defvjp(_forward, _backward)
+
+
+def _pixel_products(x: Array, gradient: Array) -> Array:
+    """The sum over pixels of their outer products. XLA copies the left, so it is narrower."""
+    left, right = (maps.reshape(-1, maps.shape[3]) for maps in (x, gradient))
+    return left.T @ right if left.size <= right.size else (right.T @ left).T
 
 
 def _kernel_gradient_in_3d(x: Array, gradient: Array, size: int, stride: int) -> Array:

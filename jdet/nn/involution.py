@@ -1,7 +1,9 @@
 """Involution (Li et al., 2021): each pixel makes its own kernel, shared by a group of channels."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterable
 
 import chex
 import flax.linen as nn
@@ -20,8 +22,8 @@ GROUP_CHANNELS = 16
 def involve(x: Array, kernels: Array) -> Array:
     """Apply (batch, height, width, groups, K²) kernels, in reading order, to zero-padded NHWC `x`.
 
-    A group is a run of consecutive channels. The kernel's rows are taken one at a time, so that
-    neither this nor its gradient holds K² shifted copies of `x`.
+    A group is a run of consecutive channels. Neither this nor its gradient holds K² shifted copies
+    of `x`.
     """
     chex.assert_shape(kernels, (*x.shape[:3], None, None))
     groups, taps = kernels.shape[3:]
@@ -29,62 +31,53 @@ def involve(x: Array, kernels: Array) -> Array:
     require(size % 2 == 1 and size**2 == taps, "an involution's kernel size must be odd")
     require(x.shape[3] % groups == 0, f"{x.shape[3]} channels do not divide into {groups} groups")
     # With groups last, every product runs along the vector units.
-    planes = jnp.moveaxis(x.reshape(*x.shape[:3], groups, -1), 4, 0)
-    weights = jnp.moveaxis(kernels, 4, 0).reshape(size, size, *kernels.shape[:4])
-    if current_execution().tuned:
-        planes, weights = unfused_on_cpu((planes, weights))
-        total = unfused_on_cpu(
-            _with_gradient(planes.astype(jnp.float32), weights.astype(jnp.float32))
-        )
-    else:
-        total = _weighted_sum(planes.astype(jnp.float32), weights.astype(jnp.float32))
-    return jnp.moveaxis(total, 0, 4).reshape(x.shape).astype(x.dtype)
+    planes = x.reshape(*x.shape[:3], groups, -1).mT.astype(jnp.float32)
+    weighted_sum = _with_gradient if current_execution().tuned else jax.checkpoint(_weighted_sum)
+    total = weighted_sum(planes, kernels.mT.astype(jnp.float32))
+    return total.mT.reshape(x.shape).astype(x.dtype)
 
 
-def _padded(array: Array, size: int) -> Array:
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 3) + [(size // 2, size // 2)] * 2 + [(0, 0)])
+def _stored(array: Array) -> Array:
+    return unfused_on_cpu(array, if_free=True) if current_execution().tuned else array
 
 
-def _shifted(padded: Array, top: Array, size: int) -> list[Array]:
-    """What each tap of one kernel row sees of (..., height, width, groups)."""
-    height, width = (side - size + 1 for side in padded.shape[-3:-1])
-    band = lax.dynamic_slice_in_dim(padded, top, height, axis=-3)
-    return [band[..., left : left + width, :] for left in range(size)]
+def _shifts(maps: Array, taps: int) -> list[Array]:
+    """What each tap sees, in reading order."""
+    size, (height, width) = math.isqrt(taps), maps.shape[1:3]
+    padded = _stored(jnp.pad(maps, [(0, 0), *[(size // 2, size // 2)] * 2, (0, 0), (0, 0)]))
+    corners = itertools.product(range(size), repeat=2)
+    return [padded[:, top : top + height, left : left + width] for top, left in corners]
+
+
+def _sum_of_products(first: Iterable[Array], second: Iterable[Array]) -> Array:
+    return _stored(functools.reduce(jnp.add, map(jnp.multiply, first, second)))
+
+
+def _apart(maps: Array) -> list[Array]:
+    return [lax.index_in_dim(maps, index, 3) for index in range(maps.shape[3])]
 
 
 def _weighted_sum(planes: Array, weights: Array) -> Array:
-    """Of planes (channels in a group, batch, height, width, groups), by (K, K, batch, ...)."""
-    size = len(weights)
-    padded = _padded(planes, size)
-
-    @jax.checkpoint
-    def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-        top, taps = row
-        for seen, tap in zip(_shifted(padded, top, size), taps, strict=True):
-            total += seen * tap[None]
-        return total, None
-
-    return lax.scan(add_row, jnp.zeros_like(planes), (jnp.arange(size), weights))[0]
+    """Of planes (batch, height, width, channels in a group, groups), by (..., taps, groups)."""
+    return _sum_of_products(_shifts(_stored(planes), weights.shape[3]), _apart(_stored(weights)))
 
 
 def _backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     """Gathers the input's gradient, which differentiation would scatter tap by tap."""
-    size = len(saved[1])
-    planes, weights, gradients = (_padded(array, size) for array in (*saved, gradient))
+    planes, weights, gradient = map(_stored, (*saved, gradient))
+    taps = weights.shape[3]
+    senders = enumerate(_shifts(weights, taps)[::-1])
+    sent = [lax.index_in_dim(seen, tap, 3) for tap, seen in senders]
 
     def over_group(seen: Array) -> Array:
-        if len(seen) > GROUP_CHANNELS:
-            return (seen * gradient).sum(0)
-        return unfused_on_cpu(functools.reduce(jnp.add, map(jnp.multiply, seen, gradient)))
+        if seen.shape[3] > GROUP_CHANNELS:
+            return (seen * gradient).sum(3, keepdims=True)
+        return _sum_of_products(_apart(seen), _apart(gradient))
 
-    def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        top, taps = row
-        opposite = (_shifted(array, size - 1 - top, size)[::-1] for array in (gradients, taps))
-        for left, (sent, tap) in enumerate(zip(*opposite, strict=True)):
-            total += sent * tap[left][None]
-        return total, jnp.stack([over_group(seen) for seen in _shifted(planes, top, size)])
-
-    return lax.scan(add_row, jnp.zeros_like(gradient), (jnp.arange(size), weights))
+    return (
+        _sum_of_products(_shifts(gradient, taps)[::-1], sent),
+        _stored(jnp.concatenate([over_group(seen) for seen in _shifts(planes, taps)], 3)),
+    )
 
 
 _with_gradient = jax.custom_vjp(_weighted_sum)
@@ -114,10 +107,21 @@ class Involution(nn.Module):
         def centre_taps(key: Array, shape: tuple[int, ...]) -> Array:
             return (jnp.arange(shape[0]) % taps == taps // 2).astype(jnp.float32)
 
-        span = Conv(
+        def by_tap(leaf: Array) -> Array:
+            return leaf.reshape(-1, groups, taps).mT.reshape(leaf.shape)
+
+        # Reordering the layer's outputs in its parameters spares transposing the kernels.
+        reorders = current_execution().tuned and not self.is_initializing()
+        layer = Conv
+        if reorders:
+            layer = nn.map_variables(Conv, "params", functools.partial(jax.tree.map, by_tap))
+        span = layer(
             groups * taps, bias_init=centre_taps, kernel_init=nn.initializers.zeros, name="span"
         )
-        return involve(x, span(hidden(x, train)).reshape(*x.shape[:3], groups, taps))
+        kernels = span(hidden(x, train))
+        if reorders:
+            return involve(x, kernels.reshape(*x.shape[:3], taps, groups).mT)
+        return involve(x, kernels.reshape(*x.shape[:3], groups, taps))
 
 
 class PointInvolution(nn.Module):

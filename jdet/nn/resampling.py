@@ -23,9 +23,10 @@ def max_pool(x: Array, size: int) -> Array:
 
 
 def _shifts(x: Array, size: int, axis: int, fill: float) -> list[Array]:
-    """What each place of a centred window sees."""
+    """What each place of a centred window sees. A CPU cannot compare vectors of bfloat16."""
     padding = [(size // 2, size // 2) if index == axis else (0, 0) for index in range(x.ndim)]
     padded = unfused_on_cpu(jnp.pad(x, padding, constant_values=fill))
+    padded = padded.astype(jnp.promote_types(x.dtype, jnp.float32))
     return [
         lax.slice_in_dim(padded, start, start + x.shape[axis], axis=axis) for start in range(size)
     ]
@@ -33,15 +34,16 @@ def _shifts(x: Array, size: int, axis: int, fill: float) -> list[Array]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def _running_max(x: Array, size: int, axis: int) -> Array:
-    return unfused_on_cpu(functools.reduce(jnp.maximum, _shifts(x, size, axis, -jnp.inf)))
+    peak = functools.reduce(jnp.maximum, _shifts(x, size, axis, -jnp.inf))
+    return unfused_on_cpu(peak.astype(x.dtype))
 
 
 def _forward(x: Array, size: int, axis: int) -> tuple[Array, Array]:
     peak, *others = _shifts(x, size, axis, -jnp.inf)
-    winner = jnp.zeros_like(x)
+    winner = jnp.zeros_like(peak)
     for place, seen in enumerate(others, 1):  # Of equals, the first wins.
         peak, winner = jnp.maximum(peak, seen), jnp.where(seen > peak, place, winner)
-    return _running_max(x, size, axis), unfused_on_cpu(winner)
+    return _running_max(x, size, axis), unfused_on_cpu(winner.astype(x.dtype))
 
 
 def _backward(size: int, axis: int, winner: Array, gradient: Array) -> tuple[Array]:
@@ -49,7 +51,7 @@ def _backward(size: int, axis: int, winner: Array, gradient: Array) -> tuple[Arr
     shares = (
         jnp.where(won == size - 1 - index, share, 0) for index, (won, share) in enumerate(windows)
     )
-    return (functools.reduce(jnp.add, shares),)
+    return (functools.reduce(jnp.add, shares).astype(gradient.dtype),)
 
 
 _running_max.defvjp(_forward, _backward)

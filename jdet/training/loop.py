@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jdet.allocator import make_room_below_scratch, release_free_memory
 from jdet.console import progress_bar, say
 from jdet.data import DecodedSplit
 from jdet.data.batches import Batches
@@ -33,6 +34,7 @@ from jdet.training.stopping import noting_signals
 EpochCallback = Callable[[Epoch, Detector], object]
 
 _STEPS_AHEAD = 4
+_RENDERER_BYTES_FOR_A_PIXEL = 56
 _MOST_SKIPPED_IN_A_ROW = 10
 
 
@@ -76,7 +78,10 @@ def fit(
         state = jax.tree.unflatten(jax.tree.structure(state), resumed)
     state, watch = place((state, method.watch), mesh, WHOLE)
 
-    stream = batches.iterate(range(run.steps(per_epoch), options.epochs * per_epoch))
+    pixels = options.batch_size * output_size(train, options) ** 2
+    make_room_below_scratch(_RENDERER_BYTES_FOR_A_PIXEL * pixels)
+    first = run.steps(per_epoch)
+    stream = batches.iterate(range(first, options.epochs * per_epoch))
     with (
         noting_signals() as signals,
         run.saving_in_background() as save,
@@ -92,7 +97,9 @@ def fit(
             )
             # Several hosts go on to the epoch's end, where they can agree to stop.
             urgent = signals if jax.process_count() == 1 else []
-            state = _run_steps(step, state, inputs, len(steps), run.unfinished, urgent, title)
+            state = _run_steps(
+                step, state, inputs, len(steps), run.unfinished, urgent, title, steps.start == first
+            )
             # Copies, since the next step reuses the state's memory.
             snapshot = jax.tree.map(np.array, jax.device_get(state))
             detector = dataclasses.replace(start, variables=snapshot.average)
@@ -167,12 +174,15 @@ def _run_steps(
     terms: list[list[float]],
     signals: list[int],
     title: str,
+    compiles: bool,
 ) -> TrainState:
     """Adds each step's loss terms to `terms`. It ends early on a signal, or if the loss is lost."""
     pending: list[Array] = []
     with progress_bar() as bar:
         for arguments in bar.track(inputs, count, description=title):
             state, batch_terms = step(state, *arguments)
+            if compiles and not pending:
+                release_free_memory()  # The compiler's.
             pending.append(batch_terms)
             # The device stays busy, yet rendered batches cannot pile up in its memory.
             if len(pending) > _STEPS_AHEAD:
