@@ -16,6 +16,8 @@ from jdet.tracing.layers import visiting
 
 _MIN_FAN_IN, _MIN_WIDTH = 128, 17
 _TINY = 1e-8
+# Other images reach further than the few that calibrate, and clipping costs more than rounding.
+_HEADROOM, _SHARE_FOR_WEIGHTS = 1.15, 0.3
 
 
 class InputRange(NamedTuple):
@@ -63,11 +65,12 @@ def quantize_block(kernel: np.ndarray, shift: np.ndarray, seen: InputRange) -> d
 
     Each input channel has its own step, which the kernel absorbs; each output channel its own gain.
     """
-    # Inputs and weights share a channel's unevenness equally (Xiao et al., SmoothQuant, 2023).
+    # Inputs and weights share a channel's unevenness (Xiao et al., SmoothQuant, 2023).
     relative = np.abs(kernel) / np.maximum(np.abs(kernel).max((0, 1, 2)), _TINY)
     reach = np.maximum(relative.max((0, 1, 3)), 1e-3)
-    balance = np.sqrt(np.maximum(seen.high - seen.low, _TINY) / reach)
-    low, high = (seen.low / balance).min(), (seen.high / balance).max()
+    extent = np.maximum(seen.high - seen.low, _TINY)
+    balance = (extent * reach) ** _SHARE_FOR_WEIGHTS / reach
+    low, high = (seen.low / balance).min(), _HEADROOM * (seen.high / balance).max()
     unit = max((high - low) / 255, _TINY)
     step, zero = balance * unit, np.rint(-128 - low / unit).clip(-128, 127)
 
