@@ -2,13 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.sides import Outcome, Row
 
+_ROUNDS = 3
 _SUMMARY_ROW = r"\ball\s.*?([\d.e-]+) +([\d.e-]+)\s*\n"
 _BEST_LINE = r"mAP50 ([\d.]+), mAP ([\d.]+) \("
 
@@ -24,6 +25,18 @@ def epoch_seconds(run: Path) -> list[float]:
         return [float(row["seconds"]) for row in csv.DictReader(file)]
 
 
+def _in_turns(one_round: Callable[[Bench], Iterator[Row]]) -> Callable[[Bench], Iterator[Row]]:
+    """Repeat a benchmark, and give each row's median time and its highest memory."""
+
+    def repeated(bench: Bench) -> Iterator[Row]:
+        for rows in zip(*[list(one_round(bench)) for _ in range(_ROUNDS)], strict=True):
+            median = sorted(rows, key=lambda row: row.seconds)[_ROUNDS // 2]
+            yield median._replace(gigabytes=max(row.gigabytes or 0 for row in rows))
+
+    return repeated
+
+
+@_in_turns
 def epoch(bench: Bench) -> Iterator[Row]:
     """A second epoch, with its validation and saving, at the default batch of 16."""
     work, out = "`yolov5s` at 640 px, 96 + 16 images", bench.folder()
@@ -66,6 +79,7 @@ def evaluate(bench: Bench) -> Iterator[Row]:
         yield _scored(work, f"{mode} peer", bench.peer_job("val", mode, half=False, **options))
 
 
+@_in_turns
 def predict(bench: Bench) -> Iterator[Row]:
     """One image at a time, warm, from its file to its boxes."""
     images = sorted((bench.data / "coco50").rglob("*.jpg"))[:24]

@@ -13,7 +13,7 @@ from jdet.models.head import decode_box
 from jdet.models.variables import Variables
 from jdet.tracing.layers import intercepting
 
-_CELLS_AT_ONCE = 64
+_CELLS_AT_ONCE = 32
 
 
 def likely_boxes(
