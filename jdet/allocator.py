@@ -18,7 +18,7 @@ _has_room = False
 
 
 def keep_scratch_memory() -> None:
-    """Put all blocks in one heap that never shrinks. The other functions do nothing until then."""
+    """Put all blocks in one heap that keeps what is freed. Until then, the rest does nothing."""
     global _libc
     if platform.libc_ver()[0] == "glibc":
         _libc = ctypes.CDLL(None)
@@ -30,11 +30,15 @@ def keep_scratch_memory() -> None:
 def make_room_below_scratch(block_bytes: int) -> None:
     """Once, leave holes for blocks of up to this size. They take no memory until they are used."""
     global _has_room
-    if _libc and not _has_room:
+    if _libc and not _has_room and _has_address_space():
         count = min(psutil.virtual_memory().total // 4 // block_bytes, _MOST_HOLES)
         for block in [_libc.malloc(ctypes.c_size_t(block_bytes)) for _ in range(count)]:
             _libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(1))  # This keeps them apart.
         _has_room = True
+
+
+def _has_address_space() -> bool:
+    return bool(psutil.Process().rlimit(psutil.RLIMIT_AS)[0] == psutil.RLIM_INFINITY)
 
 
 def release_free_memory() -> None:

@@ -102,7 +102,8 @@ def new_entry(folder: Path, size: int) -> Iterator[Path]:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Nothing is deleted for an entry that cannot fit even so.
-        if shutil.disk_usage(folder.parent).free + sum(entry.bytes for entry in entries()) > size:
+        lacking = size - shutil.disk_usage(folder.parent).free
+        if lacking < 0 or sum(entry.bytes for entry in entries()) > lacking:
             trim(cache_limit() - size)
         # Writing through a map onto a full disk kills the process, so ask first.
         require(

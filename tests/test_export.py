@@ -2,6 +2,7 @@ import ast
 import dataclasses
 
 import jax
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -9,7 +10,14 @@ import pytest
 import jdet
 from jdet.models import decode
 from jdet.nn import PLAIN, executing
-from tests.helpers import SMALLEST, assert_trees_close, random_detector, random_images, score_onnx
+from tests.helpers import (
+    SMALLEST,
+    Micro,
+    assert_trees_close,
+    random_detector,
+    random_images,
+    score_onnx,
+)
 
 NAMES = ["it's", "탑", '"]); exit(', "d", "e"]
 
@@ -53,6 +61,19 @@ def test_every_kind_of_block_exports_for_any_size(tmp_path, changes):
         jdet.export(detector, out=tmp_path / "a.onnx", dynamic=True),
         random_images(1, 3, 96, 32),
     )
+    assert_trees_close(run_onnx(path, images), expected_rows(detector, images))
+
+
+def test_a_users_loop_is_unrolled(tmp_path):
+    class Looping(Micro):
+        def __call__(self, images, train=False):
+            def add(total, power):
+                return total + images**power / 3, None
+
+            return super().__call__(jax.lax.scan(add, 0 * images, np.float32([1, 2, 3]))[0], train)
+
+    detector, images = jdet.create(list("abcde"), model=Looping()), random_images(1, 3, 64, 64)
+    path = jdet.export(detector, out=tmp_path / "a.onnx", image_size=64)
     assert_trees_close(run_onnx(path, images), expected_rows(detector, images))
 
 

@@ -1,15 +1,17 @@
 import dataclasses
 import itertools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jdet
+from jdet.inference.folding import pad_widths
 from jdet.models import preset
 from jdet.models.transfer import transfer
-from jdet.nn import CBAM, Involution
+from jdet.nn import CBAM, Conv, ConvBlock, Involution
 from jdet.nn.involution import involve
 from jdet.pruning import cut, plan_by_ratio, silence
 from jdet.tracing import channel_graph
@@ -89,6 +91,12 @@ def test_involution_starts_as_the_identity():
     x = random_images(1, 4, 4, 32)
     output, _ = jax.jit(Involution(3).init_with_output)(jax.random.key(0), x)
     np.testing.assert_array_equal(output, x)
+
+
+def test_an_involution_of_one_group_survives_padding():
+    module, x = nn.Sequential([ConvBlock(28), Involution(3), Conv(4)]), random_images(1, 4, 4, 3)
+    variables = random_variables(module, x)
+    assert_trees_close(module.apply(pad_widths(module, variables), x), module.apply(variables, x))
 
 
 def test_involution_holds_no_unfolded_copy():

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from jdet.inference import Suppression, suppress
 from jdet.inference.evaluation import _batches
 from jdet.inference.sparse_head import likely_boxes
 from jdet.models import decode
-from tests.helpers import SMALLEST, random_boxes, random_detector, random_images
+from tests.helpers import SMALLEST, TINY, random_boxes, random_detector, random_images
 
 
 def naive_suppress(decoded, settings):
@@ -54,10 +56,13 @@ def test_suppression_against_a_loop(boxes, settings):
         np.testing.assert_allclose(rows, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.05, 1.0])
-def test_the_sparse_head_finds_what_the_dense_one_does(share):
+@pytest.mark.parametrize(
+    ("config", "share"),
+    [(SMALLEST, 0.0), (SMALLEST, 1.0), (dataclasses.replace(TINY, classes=1), 0.05)],
+)
+def test_the_sparse_head_finds_what_the_dense_one_does(config, share):
     """`share` of the boxes are above the confidence; a level has several blocks of cells."""
-    detector, images = random_detector(SMALLEST), random_images(2, 96, 128, 3)
+    detector, images = random_detector(config), random_images(2, 96, 128, 3)
     network, variables = detector.network, detector.variables
     decoded = jax.jit(lambda *inputs: decode(network.apply(*inputs), detector.config))(
         variables, images

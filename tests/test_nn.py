@@ -18,7 +18,9 @@ from jdet.nn import (
     rrelu,
     upsample,
 )
+from jdet.nn.activations import for_narrow_types
 from jdet.nn.convolution import convolve
+from jdet.nn.normalization import narrowed
 from jdet.runtime import compile_tuned
 from tests.helpers import assert_trees_close, random_images, random_variables
 
@@ -89,6 +91,23 @@ def test_bfloat16_stays_near_float32():
     )
     assert {leaf.dtype.name for leaf in jax.tree.leaves(narrow)} == {"float32"}
     assert_trees_close(narrow, wide, 0.1)
+
+
+def test_the_rough_silu_and_its_slope_stay_near_the_exact_ones():
+    x = jnp.linspace(-100, 100, 20001)
+    rough, exact = (
+        jax.jvp(function, (x,), (jnp.ones_like(x),))
+        for function in (for_narrow_types(jax.nn.silu), jax.nn.silu)
+    )
+    np.testing.assert_allclose(rough, exact, rtol=0, atol=3e-4)
+
+
+def test_narrowing_differs_from_a_cast_only_at_ties():
+    bits = np.random.default_rng(0).integers(0x7F800000, size=9999, dtype=np.uint32) | 1
+    x = np.float32([*bits.view(np.float32), *-bits.view(np.float32), 0, np.inf, np.nan, -np.nan])
+    np.testing.assert_array_equal(
+        np.float32(narrowed(jnp.asarray(x), "bfloat16")), np.float32(x.astype(jnp.bfloat16))
+    )
 
 
 def test_execution_is_part_of_the_jit_cache_key():

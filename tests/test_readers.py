@@ -321,6 +321,17 @@ def test_coco_val_takes_an_unnamed_folder_before_that_of_train(tmp_path):
     assert dataset.split("val").images == (tmp_path / "held/a.jpg",)
 
 
+def test_coco_val_does_not_take_images_of_train_that_have_its_names(tmp_path):
+    files = {
+        f"annotations/{n}.json": coco({1: "a"}, [{"category_id": 1}]) for n in ("train", "val")
+    }
+    write_files(tmp_path, files | {"train/a.jpg": None})
+    with pytest.raises(jdet.JdetError, match="folder named val"):
+        read_dataset(tmp_path).split("val")
+    (tmp_path / "val").symlink_to("train")
+    assert read_dataset(tmp_path).split("val").images == (tmp_path / "val/a.jpg",)
+
+
 def test_the_whole_official_coco_download(tmp_path):
     names = ("instances_train", *(f"image_info_{n}" for n in ("test", "test-dev", "unlabeled")))
     files = {f"annotations/{name}2017.json": coco({1: "a"}, []) for name in names}

@@ -51,10 +51,9 @@ class Check:
                 ),
             )
             print("Training fits new anchors if YOLOv5's recall is under 0.98.")
-            print(
-                "It holds out a fifth of train as val.\n"
-                * (set(splits) & {"train", "val"} == {"train"})
-            )
+            if "train" in splits and "val" not in splits:
+                print("It holds out a fifth of train as val.")
+            print()
             counts = (split.per_class for split in splits.values())
             print_table("Boxes", ("Class", *splits), zip(checked.classes, *counts, strict=True))
         print(f"\n{len(checked.problems) or 'No'} problems.")

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jdet.allocator import make_room_below_scratch
 from jdet.data.cache import DecodedSplit, decode_split
 from jdet.data.placement import DIVIDED, WHOLE, batch_mesh, default_window, place, place_shares
 from jdet.data.plan import CROP_ZOOM, Plan, PlannedBoxes, draw_plan, output_size
@@ -22,6 +23,7 @@ from jdet.runtime import compile_tuned
 
 _ORDER, _PLAN = 0, 1  # Keep the two random streams apart.
 _CAPACITY_SAMPLES = 32
+_HOLE_BYTES_FOR_A_PIXEL = 56  # More than the renderer's scratch, and less than a step's.
 
 
 class Batches:
@@ -58,9 +60,11 @@ class Batches:
         self._order: tuple[int, np.ndarray] | None = None
         self._is_windowed = self.window < len(data)
         self._shares = self.mesh.size if self._is_windowed else 1
+        side = output_size(data, augmentation)
+        make_room_below_scratch(_HOLE_BYTES_FOR_A_PIXEL * batch_size * side**2)
         self._render = compile_tuned(
             jax.shard_map(
-                functools.partial(render, size=output_size(data, augmentation)),
+                functools.partial(render, size=side),
                 mesh=self.mesh,
                 in_specs=(DIVIDED if self._is_windowed else WHOLE, DIVIDED),
                 out_specs=DIVIDED,

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import re
@@ -77,7 +78,8 @@ def read_coco(path: Path) -> Dataset | None:
     if root.name == "annotations":
         root = root.parent
     documents: dict[str, _Document] = {}
-    outlines, problems = [], []
+    outlines: dict[str | None, _Outline] = {}
+    problems = []
     for file in files:
         # The official download lists its test images twice; test-dev is the list that is scored.
         is_spare = file != path and file.name.startswith("image_info_unlabeled")
@@ -101,17 +103,17 @@ def read_coco(path: Path) -> Dataset | None:
             if split in documents:
                 other = documents[split].file
                 raise JdetError(f"both {other} and {file} are {split} splits: move one")
-            documents[split] = document
-            outlines.append(document.outline)
+            documents[split], outlines[split] = document, document.outline
     require(
         documents or path.is_dir(), f"{path} is not a COCO file: it needs images and categories"
     )
     if not documents:
         return None
-    names = tuple(dict.fromkeys(name for each in outlines for name in each.categories.values()))
+    listed = (name for outline in outlines.values() for name in outline.categories.values())
+    names = tuple(dict.fromkeys(listed))
     readers = {
-        split: functools.partial(_indexed_split, document, outline, root, names)
-        for (split, document), outline in zip(documents.items(), outlines, strict=True)
+        split: functools.partial(_indexed_split, document, split, outlines, root, names)
+        for split, document in documents.items()
     }
     return Dataset(names, readers, tuple(problems))
 
@@ -120,10 +122,10 @@ def _split_of(file: Path) -> str | None:
     return split_named_in(file.name) or split_named_in(file.absolute().parent.name)
 
 
-def _image_folder(file: Path, root: Path, names: list[str]) -> Path:
+def _image_folder(file: Path, split: str, root: Path, names: list[str]) -> Path:
     """The folder that the file's names start from: its own, or else one named like its split."""
     # A few names are tried, since an image may be missing.
-    examples, split = [Path(name) for name in names[:: len(names) // 8 + 1]], _split_of(file)
+    examples = [Path(name) for name in names[:: len(names) // 8 + 1]]
 
     def holding(folders: Iterable[Path]) -> list[Path]:
         return [f for f in folders if any(os.path.isfile(f / name) for name in examples)]  # noqa: PTH113
@@ -132,7 +134,7 @@ def _image_folder(file: Path, root: Path, names: list[str]) -> Path:
         return [folder for folder in folders if split_named_in(folder.name) == name]
 
     below = [] if file.parent == root else file.parent.glob("*/")
-    near = [*root.glob("*/"), *root.glob("images/*/")]
+    near = itertools.chain(root.glob("*/"), root.glob("images/*/"))
     if not (found := holding([file.parent]) or holding(named(near)) or holding(named(below, None))):
         above = {folder for image in find_images(root) for folder in image.parents}
         found = holding(folder for folder in above if folder.is_relative_to(root))
@@ -144,11 +146,24 @@ def _image_folder(file: Path, root: Path, names: list[str]) -> Path:
 
 
 def _indexed_split(
-    document: _Document, outline: _Outline, root: Path, names: tuple[str, ...]
+    document: _Document,
+    split: str,
+    outlines: Mapping[str | None, _Outline],
+    root: Path,
+    names: tuple[str, ...],
 ) -> Split:
+    outline = outlines[split]
     if not outline.images:
         raise FileError("lists no images", document.file)
-    folder = _image_folder(document.file, root, outline.images)
+    folder = _image_folder(document.file, split, root, outline.images)
+    owner = split_named_in(folder.name)
+    is_borrowed = owner != split and owner in outlines and folder != document.file.parent
+    if is_borrowed and (both := set(outlines[owner].images).intersection(outline.images)):
+        raise FileError(
+            f"the only {min(both)} is in {folder}, and is the {owner} split's: put this file's "
+            f"images, or a link to them, in a folder named {split}",
+            document.file,
+        )
     images = [os.path.join(folder, name) for name in outline.images]  # noqa: PTH118
     indices = {name: index for index, name in enumerate(names)}
     labels = {category: indices[name] for category, name in outline.categories.items()}

@@ -13,7 +13,7 @@ from jdet.models.head import decode_box
 from jdet.models.variables import Variables
 from jdet.tracing.layers import intercepting
 
-_CELLS_AT_ONCE = 32
+_CELLS_AT_ONCE, _MOST_ROUNDS = 32, 128
 
 
 def likely_boxes(
@@ -24,11 +24,11 @@ def likely_boxes(
 
     def sparse_head(head: Head, features: Any, _: object) -> Array:
         layers: Any = [head.get_variable("params", f"p{level}") for level in config.levels]
-        levels = zip(layers, config.levels, config.anchors, strict=True)
+        levels = zip(layers, config.levels, config.strides, config.anchors, strict=True)
         return jnp.concatenate(
             [
-                _level_rows(features[level], layer, 2**level, jnp.asarray(anchors), confidence)
-                for layer, level, anchors in levels
+                _level_rows(features[level], layer, stride, jnp.asarray(anchors), confidence)
+                for layer, level, stride, anchors in levels
             ],
             1,
         )
@@ -44,6 +44,7 @@ def _level_rows(
     """Rows of a box's centre and size, score and class, by anchor and cell. The rest are zeros."""
     batch, _, columns, width = features.shape
     cells = features.reshape(batch, -1, width)
+    count = cells.shape[1]
     kernel, bias = layer["kernel"].reshape(width, len(anchors), -1), layer["bias"]
 
     def logits(cells: Array, fields: slice) -> Array:
@@ -53,7 +54,7 @@ def _level_rows(
     def fill_in(state: tuple[Array, Array]) -> tuple[Array, Array]:
         waiting, rows = state
         image = jnp.arange(batch)[:, None]
-        _, cell = lax.top_k(waiting, min(_CELLS_AT_ONCE, waiting.shape[1]))
+        _, cell = lax.top_k(waiting, max(min(_CELLS_AT_ONCE, count), count // _MOST_ROUNDS))
         found = logits(cells[image, cell], slice(None))
         offset, size = decode_box(found[..., :4], anchors[None, None])
         centre = (offset + jnp.stack([cell % columns, cell // columns], -1)[:, :, None]) * stride
@@ -64,7 +65,7 @@ def _level_rows(
         return waiting.at[image, cell].set(0), rows.at[image, :, cell].set(new)
 
     objectness = jax.nn.sigmoid(logits(cells, slice(4, BOX_FIELDS)).max((2, 3)))
-    empty = jnp.zeros((batch, len(anchors), cells.shape[1], 6))
+    empty = jnp.zeros((batch, len(anchors), count, 6))
     waiting = jnp.where(objectness > confidence, objectness, 0)
     _, rows = lax.while_loop(lambda state: state[0].any(), fill_in, (waiting, empty))
     return rows.reshape(batch, -1, 6)

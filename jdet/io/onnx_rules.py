@@ -202,6 +202,28 @@ def _iota(graph: Graph, equation: JaxprEqn) -> str:
     return graph.cast(graph.add("Expand", line, graph.integers(shape)), equation.params["dtype"])
 
 
+def _scan(graph: Graph, equation: JaxprEqn, *operands: str) -> list[str]:
+    """Unrolled. What is scanned over has one axis more outside the body than in it."""
+    body, params = (
+        getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"]),
+        equation.params,
+    )
+    scanned, collected = (
+        sum(len(shape_of(a)) > len(shape_of(b)) for a, b in zip(outer, inner, strict=True))
+        for outer, inner in ((equation.invars, body.invars), (equation.outvars, body.outvars))
+    )
+    require(not collected and not params["reverse"], "can only export a `scan` that just carries")
+    end = len(operands) - scanned
+    fixed, carry = (
+        operands[: end - len(body.outvars)],
+        list(operands[end - len(body.outvars) : end]),
+    )
+    for index in range(params["length"]):
+        rows = (graph.add("Gather", x, graph.constant(index, np.int64)) for x in operands[end:])
+        carry = translate(graph, body, _constants_of(equation), *fixed, *carry, *rows)
+    return carry
+
+
 def _reduce(operator: str) -> Rule:
     return lambda g, e, x: g.add(operator, x, axes=e.params["axes"], keepdims=0)
 
@@ -234,6 +256,7 @@ _RULES: dict[str, Rule] = {
     "reduce_window_sum": _pool,
     "reshape": _reshape,
     "rsqrt": lambda g, e, x: g.add("Reciprocal", g.add("Sqrt", x)),
+    "scan": _scan,
     "select_n": lambda g, e, which, if_false, if_true: g.add("Where", which, if_true, if_false),
     "slice": _slice,
     "split": _split,

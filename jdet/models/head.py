@@ -16,7 +16,7 @@ from jdet.nn.conv_block import Initializer, fan_in_uniform
 
 
 class Head(nn.Module):
-    """One biased 1×1 convolution for each level."""
+    """One biased 1×1 convolution for each level. `inference.sparse_head` reads its variables."""
 
     config: ModelConfig
 

@@ -30,14 +30,30 @@ def _mish_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return _mish_from_one_exponential(x), tangent * slope
 
 
-def _silu_from_tanh(x: Array) -> Array:
+def _rough_tanh(x: Array) -> Array:
+    # A minimax fit, weighted by max(|x|, 1), that reaches 1 at 5.5.
+    x = jnp.clip(x, -5.5, 5.5)
+    square = x * x
+    numerator = 85.6627 + square * (8.4072525 + square * 0.048758974)
+    return x * numerator / (85.730096 + square * (36.843147 + square))
+
+
+@jax.custom_jvp
+def _rough_silu(x: Array) -> Array:
     half = x / 2
-    return half + half * jnp.tanh(half)
+    return half + half * _rough_tanh(half)
+
+
+@_rough_silu.defjvp
+def _rough_silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    tanh = _rough_tanh(x / 2)
+    return _rough_silu(x), tangent * (1 + tanh + x / 2 * (1 - tanh * tanh)) / 2
 
 
 def for_narrow_types(activation: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """The activation, or a faster form whose error of 2e-6 is lost in bfloat16 or int8."""
-    return _silu_from_tanh if activation is jax.nn.silu else activation
+    """The activation, or a faster form whose error, under 3e-4, is lost in bfloat16 or int8."""
+    return _rough_silu if activation is jax.nn.silu else activation
 
 
 def mish(x: Array) -> Array:

@@ -14,7 +14,14 @@ from jdet.errors import require_choice
 from jdet.nn.activations import ACTIVATIONS, for_narrow_types, identity, rrelu
 from jdet.nn.convolution import convolve, convolve_int8
 from jdet.nn.execution import current_execution
-from jdet.nn.normalization import MOMENTUM, Activation, normalize, normalize_batch, per_channel
+from jdet.nn.normalization import (
+    MOMENTUM,
+    Activation,
+    narrowed,
+    normalize,
+    normalize_batch,
+    per_channel,
+)
 from jdet.runtime import unfused_on_cpu
 
 Initializer = Callable[[Array, tuple[int, ...]], Array]
@@ -81,11 +88,12 @@ class BatchNorm(nn.Module):
             if self.has_variable("params", "gain"):
                 wide *= per_channel(self.get_variable("params", "gain"))
             wide += per_channel(self.get_variable("params", "shift"))
-            # oneDNN applies JAX's own SiLU inside a float convolution.
-            activation = (
-                for_narrow_types(self.activation) if x.dtype == jnp.int32 else self.activation
-            )
-            return unfused_on_cpu(activation(wide).astype(current_execution().dtype), if_free=True)
+            dtype = current_execution().dtype
+            if x.dtype == jnp.int32:
+                output = narrowed(for_narrow_types(self.activation)(wide), dtype)
+            else:  # In JAX's own form, oneDNN does all this inside the convolution.
+                output = self.activation(wide).astype(dtype)
+            return unfused_on_cpu(output, if_free=True)
         shape = x.shape[-1:]
         scale = _parameter(self, "scale", nn.initializers.ones, shape)
         bias = _parameter(self, "bias", nn.initializers.zeros, shape)

@@ -22,8 +22,8 @@ GROUP_CHANNELS = 16
 def involve(x: Array, kernels: Array) -> Array:
     """Apply (batch, height, width, groups, K²) kernels, in reading order, to zero-padded NHWC `x`.
 
-    A group is a run of consecutive channels. Neither this nor its gradient holds K² shifted copies
-    of `x`.
+    A group is a run of consecutive channels. Under `jit`, neither this nor its gradient holds K²
+    shifted copies of `x`.
     """
     chex.assert_shape(kernels, (*x.shape[:3], None, None))
     groups, taps = kernels.shape[3:]
@@ -87,7 +87,8 @@ _with_gradient.defvjp(lambda *inputs: (_weighted_sum(*inputs), inputs), _backwar
 class Involution(nn.Module):
     """Makes each pixel's kernels with a 1×1 conv block and a linear layer, and applies them.
 
-    It starts as the identity, so that inserting it does not undo pretrained layers after it.
+    It starts as the identity, so that inserting it does not undo pretrained layers after it. To
+    look at the kernels, use the plain path: the tuned one makes them in another order.
 
     Attributes:
         groups: Default: one for every 16 channels.
@@ -102,6 +103,8 @@ class Involution(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Array:
         chex.assert_rank(x, 4)
         groups, taps = self.groups or max(x.shape[-1] // GROUP_CHANNELS, 1), self.kernel_size**2
+        if self.has_variable("params", "span"):  # One group may since have been padded or pruned.
+            groups = len(self.get_variable("params", "span")["bias"]) // taps
         hidden = ConvBlock(max(x.shape[-1] // self.reduction, 1), activation="relu", name="reduce")
 
         def centre_taps(key: Array, shape: tuple[int, ...]) -> Array:

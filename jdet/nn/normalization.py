@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jdet.nn.activations import for_narrow_types
 from jdet.nn.execution import current_execution
@@ -23,11 +24,12 @@ def normalize(
     x: Array, scale: Array, bias: Array, mean: Array, variance: Array, activation: Activation
 ) -> Array:
     """Normalise NHWC `x` by the given statistics, then activate."""
+    return activation(_normalized(x, scale, bias, mean, variance)).astype(x.dtype)
+
+
+def _normalized(x: Array, scale: Array, bias: Array, mean: Array, variance: Array) -> Array:
     gain = scale * lax.rsqrt(variance + EPSILON)
-    shift = bias - mean * gain
-    return activation(x.astype(jnp.float32) * per_channel(gain) + per_channel(shift)).astype(
-        x.dtype
-    )
+    return _wide(x) * per_channel(gain) + per_channel(bias - mean * gain)
 
 
 def normalize_batch(
@@ -48,6 +50,13 @@ def per_channel(vector: Array) -> Array:
     return vector[None, None, None]
 
 
+def narrowed(x: Array, dtype: DTypeLike) -> Array:
+    """Float32 as `dtype`, with no derivative. For speed, a CPU rounds ties away from zero."""
+    if jnp.dtype(dtype) != jnp.bfloat16 or jax.default_backend() != "cpu":
+        return x.astype(dtype)
+    return ((x.view(jnp.uint32) + 0x8000) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _fused(
     x: Array, scale: Array, bias: Array, activation: Activation
@@ -56,7 +65,8 @@ def _fused(
     first, second = _apart(x, 2)
     mean = _wide(first).mean(_PIXELS)
     variance = jnp.maximum(jnp.square(_wide(second)).mean(_PIXELS) - jnp.square(mean), 0)
-    return _stored(normalize(x, scale, bias, mean, variance, activation)), mean, variance
+    output = activation(_normalized(x, scale, bias, mean, variance))
+    return _stored(narrowed(output, x.dtype)), mean, variance
 
 
 def _wide(x: Array) -> Array:
@@ -84,9 +94,9 @@ def _fused_backward(
     )  # The statistics only feed running averages.
     inverse_deviation = lax.rsqrt(variance + EPSILON)
     gain = scale * inverse_deviation
-    normalized = _wide(x) * per_channel(gain) + per_channel(bias - mean * gain)
+    normalized = _normalized(x, scale, bias, mean, variance)
     _, inner = jax.jvp(activation, (normalized,), (_wide(gradient),))
-    inners, xs = _apart(inner.astype(x.dtype), 3), _apart(x, 2)
+    inners, xs = _apart(narrowed(inner, x.dtype), 3), _apart(x, 2)
     bias_gradient = _wide(inners[0]).sum(_PIXELS)
     scale_gradient = (
         (_wide(inners[1]) * _wide(xs[0])).sum(_PIXELS) - mean * bias_gradient
@@ -99,7 +109,7 @@ def _fused_backward(
         + _wide(xs[1]) * per_channel(slope)
         + per_channel(offset)
     )
-    return _stored(x_gradient.astype(x.dtype)), scale_gradient, bias_gradient
+    return _stored(narrowed(x_gradient, x.dtype)), scale_gradient, bias_gradient
 
 
 _fused.defvjp(_fused_forward, _fused_backward)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jdet.allocator import make_room_below_scratch, release_free_memory
+from jdet.allocator import release_free_memory
 from jdet.console import progress_bar, say
 from jdet.data import DecodedSplit
 from jdet.data.batches import Batches
@@ -34,7 +34,6 @@ from jdet.training.stopping import noting_signals
 EpochCallback = Callable[[Epoch, Detector], object]
 
 _STEPS_AHEAD = 4
-_RENDERER_BYTES_FOR_A_PIXEL = 56
 _MOST_SKIPPED_IN_A_ROW = 10
 
 
@@ -78,8 +77,6 @@ def fit(
         state = jax.tree.unflatten(jax.tree.structure(state), resumed)
     state, watch = place((state, method.watch), mesh, WHOLE)
 
-    pixels = options.batch_size * output_size(train, options) ** 2
-    make_room_below_scratch(_RENDERER_BYTES_FOR_A_PIXEL * pixels)
     first = run.steps(per_epoch)
     stream = batches.iterate(range(first, options.epochs * per_epoch))
     with (
