@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from jdet.allocator import release_free_memory
 from jdet.console import progress_bar, say
 from jdet.data import DecodedSplit
 from jdet.data.batches import Batches
@@ -77,8 +76,7 @@ def fit(
         state = jax.tree.unflatten(jax.tree.structure(state), resumed)
     state, watch = place((state, method.watch), mesh, WHOLE)
 
-    first = run.steps(per_epoch)
-    stream = batches.iterate(range(first, options.epochs * per_epoch))
+    stream = batches.iterate(range(run.steps(per_epoch), options.epochs * per_epoch))
     with (
         noting_signals() as signals,
         run.saving_in_background() as save,
@@ -94,9 +92,7 @@ def fit(
             )
             # Several hosts go on to the epoch's end, where they can agree to stop.
             urgent = signals if jax.process_count() == 1 else []
-            state = _run_steps(
-                step, state, inputs, len(steps), run.unfinished, urgent, title, steps.start == first
-            )
+            state = _run_steps(step, state, inputs, len(steps), run.unfinished, urgent, title)
             # Copies, since the next step reuses the state's memory.
             snapshot = jax.tree.map(np.array, jax.device_get(state))
             detector = dataclasses.replace(start, variables=snapshot.average)
@@ -171,15 +167,12 @@ def _run_steps(
     terms: list[list[float]],
     signals: list[int],
     title: str,
-    compiles: bool,
 ) -> TrainState:
     """Adds each step's loss terms to `terms`. It ends early on a signal, or if the loss is lost."""
     pending: list[Array] = []
     with progress_bar() as bar:
         for arguments in bar.track(inputs, count, description=title):
             state, batch_terms = step(state, *arguments)
-            if compiles and not pending:
-                release_free_memory()  # The compiler's.
             pending.append(batch_terms)
             # The device stays busy, yet rendered batches cannot pile up in its memory.
             if len(pending) > _STEPS_AHEAD:
