@@ -42,10 +42,10 @@ class _Heap:
         for block in [self.libc.malloc(size) for _ in range(count)]:
             self.libc.realloc(c_void_p(block), c_size_t(1))  # This keeps them apart.
 
-    def follow_compiler(self, event: str, seconds: float, **_: object) -> None:
+    def follow_compiler(self, event: str, duration_secs: float, **_: object) -> None:
         """Lend the gaps to the compiler; then return their pages to the system, and plug them."""
         with self.lock:
-            if event == _LOWERED and seconds > _LOWERING_A_NETWORK:
+            if event == _LOWERED and duration_secs > _LOWERING_A_NETWORK:
                 self.is_compiling = True
                 while self.plugs:
                     self.libc.free(self.plugs.pop())
